@@ -15,7 +15,6 @@ from tunery_api.reader import Reader
 from tunery_core import limits
 from tunery_core.devices import Device
 from tunery_core.dump.entries import Entry, JobEntry, Loaded, LoadRequest, WorkloadEntry
-from tunery_core.dump.screen import screen_result
 from tunery_core.errors import BadInput, NotFound, TooLarge, Unavailable
 from tunery_core.queue import Delivery
 from tunery_core.shapes import by_position
@@ -202,7 +201,7 @@ class Service:
             if isinstance(entry, WorkloadEntry):
                 self._check_key(entry)
             elif isinstance(entry, JobEntry):
-                screen_result(entry)
+                entry.screen()
         return Loaded() if request.check else loading.load(self.db, request.entries)
 
     def reconcile(self) -> None:

@@ -8,7 +8,7 @@ from tunery.models.report import ModelReport
 from tunery.result import Result, ResultSet
 from tunery.scripts import script_of, shapes_for
 from tunery_core.errors import BadInput, TuningFailed
-from tunery_core.script.functions import functions_of
+from tunery_core.script.functions import Function, functions_of
 from tunery_core.wire import Job, JobRequest, Json, LookupRequest, Question, Target
 
 Tuned = Result | ResultSet
@@ -59,7 +59,7 @@ class Client:
             ended = iter([follow(self._backend, job) for job in jobs])
         tuned: dict[str, Tuned] = {}
         for function, sizes, requests in zip(functions, shapes, asked, strict=True):
-            results = [_result(next(ended)) for _ in requests]
+            results = [_result(next(ended), function) for _ in requests]
             several = any(isinstance(size, Iterable) and not isinstance(size, str) for size in sizes.values())
             tuned[function.name] = ResultSet(results) if several else results[0]
         return tuned if len(functions) > 1 else tuned[functions[0].name]
@@ -80,7 +80,7 @@ class Client:
         found = self._backend.lookup(
             LookupRequest.checked({"scripts": [f.script for f in functions], **fields})
         )
-        results = [Result.model_validate(dict(one)) if one else None for one in found]
+        results = [one and Result.of(one, f.parameters) for f, one in zip(functions, found, strict=True)]
         return (
             {f.name: r for f, r in zip(functions, results, strict=True)} if len(functions) > 1 else results[0]
         )
@@ -163,7 +163,7 @@ def _plain(target: Any) -> Target:
     return target if isinstance(target, str | dict) else str(target)
 
 
-def _result(job: Job) -> Result:
+def _result(job: Job, function: Function) -> Result:
     if job.best is None:
         raise TuningFailed(f"job {job.id} " + (f"failed: {job.error}" if job.error else "was cancelled"))
-    return Result.model_validate(dict(job.best))
+    return Result.of(job.best, function.parameters)

@@ -1,36 +1,62 @@
 """A built result that takes its constant operands packed, and packs them."""
 
+import hashlib
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from tvm import tirx
 
 from tunery.executors import cuda_executor
-from tunery.kernel import Kernel, build, verified_function
+from tunery.guard.entry import Guard
+from tunery.kernel import Kernel, build, guarded
+from tunery.result import Result
+from tunery.verified import Verified
 from tunery_core.cuda.packed_code import Packer, Prepacked, lower_whole
 from tunery_core.cuda.packing import Pack
 from tunery_core.errors import BadInput
 from tunery_core.ir import numpy_dtype
-from tunery_core.wire import Result
+
+_LAYOUT_NUMBERS = 65_521
+
+
+@dataclass(frozen=True)
+class PackedArray:
+    length: int
+    dtype: str
+
+    @classmethod
+    def of(cls, pack: Pack) -> "PackedArray":
+        """Unused elements at its end number the layout: a length survives copies, and the host sees it."""
+        digest = hashlib.sha256(pack.function.script().encode()).digest()
+        return cls(pack.length + 1 + int.from_bytes(digest) % _LAYOUT_NUMBERS, pack.dtype)
 
 
 class PackedKernel:
     """`packs` has, by position, the `length` and `dtype` of each array that it takes packed."""
 
     def __init__(self, result: Result) -> None:
-        self.packs: dict[int, Pack] = {}
+        self.packs: dict[int, PackedArray] = {}
         self._packers: dict[int, Kernel] = {}
-        func = verified_function(result)
-        params, written = list(func.params), result.outputs
+        verified = Verified.of(result)
+        params, names = list(verified.guard.params), list(verified.names)
         self._positions = range(len(params))
         if not result.packing:
             self._kernel = build(result)
             return
-        whole = lower_whole(func, result.target, result.pass_config)
+        whole = lower_whole(verified.scheduled, result.target, result.pass_config)
         for index, pack in enumerate(whole.packs):
-            execute = cuda_executor(result, Packer(whole, index), [1])
-            self._packers[pack.position] = Kernel(pack.function.params, [1], execute)
-            self.packs[pack.position], params[pack.position] = pack, pack.packed
-        self._kernel = Kernel(params, written, cuda_executor(result, Prepacked(whole), written))
+            array = self.packs[pack.position] = PackedArray.of(pack)
+            packed = tirx.decl_buffer([array.length], array.dtype)
+            guard = Guard([params[pack.position], packed], [1])
+            execute = cuda_executor(result, Packer(whole, index), guard)
+            self._packers[pack.position] = guarded(guard, execute, ["array", "out"])
+            params[pack.position] = packed
+            names[pack.position : pack.position + 1] = [
+                f"{n}, as this kernel packs it" for n in names[pack.position :][:1]
+            ]
+        guard = replace(verified.guard, params=params)
+        self._kernel = guarded(guard, cuda_executor(result, Prepacked(whole), guard), names)
 
     def __call__(self, *arguments: Any) -> None:
         self._kernel(*arguments)
@@ -45,11 +71,9 @@ class PackedKernel:
         if position not in self.packs:
             return array
         pack = self.packs[position]
-        packed = np.empty(pack.length, numpy_dtype(pack.dtype)) if out is None else out
+        packed = np.zeros(pack.length, numpy_dtype(pack.dtype)) if out is None else out
         try:
             self._packers[position](array, packed)
         except BadInput as error:
-            raise BadInput(
-                f"packing parameter {position} from `array` (argument 0) into `out` (argument 1): {error}"
-            ) from None
+            raise BadInput(f"packing parameter {position}: {error}") from None
         return packed

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
+from pydantic import Field
+
 from tunery_core import wire
 
 if TYPE_CHECKING:
@@ -12,6 +14,13 @@ if TYPE_CHECKING:
 
 
 class Result(wire.Result):
+    # What the caller's script calls the parameters, for a kernel's errors.
+    parameters: list[str] = Field(default=[], repr=False, exclude=True)
+
+    @classmethod
+    def of(cls, found: wire.Result, parameters: Iterable[str] = ()) -> "Result":
+        return cls.model_validate(dict(found) | {"parameters": list(parameters)})
+
     @overload
     def build(self, *, packed: Literal[True]) -> "PackedKernel": ...
 
@@ -38,9 +47,9 @@ class Result(wire.Result):
         """The scheduled module, as a `tvm.s_tir.Schedule`."""
         from tvm.s_tir import Schedule
 
-        from tunery_core.script.parse import parse
+        from tunery.verified import scheduled_function
 
-        return Schedule(parse(self.script))
+        return Schedule(scheduled_function(self))
 
 
 class ResultSet(tuple[Result, ...]):
@@ -50,10 +59,10 @@ class ResultSet(tuple[Result, ...]):
         return super().__new__(cls, results)
 
     def build(self) -> Callable[..., None]:
-        """One kernel that is right for every size, and runs the result tuned for the nearest."""
-        from tunery.kernel import KernelSet
+        """One kernel for every size, which runs the result tuned for the nearest."""
+        from tunery.kernel import build_set
 
-        return KernelSet(self)
+        return build_set(self)
 
     def save(self, folder: str | os.PathLike[str], name: str = "kernel") -> Path:
         """As `Result.save`, with a library for each size and a loader that picks the nearest."""

@@ -18,6 +18,7 @@ class Subject:
     # What its files are called under --output. No other subject has it.
     name: str
     script: str
+    parameters: tuple[str, ...]
     shape: dict[str, list[int]]
 
 
@@ -39,7 +40,7 @@ def subjects_in(
     shapes = shapes_for([function for _, _, function in found], sizes)
     stems = _distinct([plain_name(stem) for _, stem, _ in found])
     return [
-        Subject(label, stem, function.script, own)
+        Subject(label, stem, function.script, function.parameters, own)
         for (label, _, function), stem, own in zip(found, stems, shapes, strict=True)
     ]
 

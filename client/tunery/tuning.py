@@ -10,6 +10,8 @@ import typer
 from tunery import display, options
 from tunery.admin import AsJson
 from tunery.backend import default_backend, follow, job_requests, submitted
+from tunery.result import Result as Tuned
+from tunery.result import ResultSet
 from tunery.shipping.folder import check_folder
 from tunery.subjects import Subject, subjects_in
 from tunery_core.errors import BadInput, Error
@@ -186,14 +188,12 @@ def _saved(subject: Subject, results: list[Result | None], output: Path | None, 
     """False if files were asked for and not written. One kernel's trouble doesn't stop the others."""
     if output is None:
         return True
-    found = [result for result in results if result]
+    found = [Tuned.of(result, subject.parameters) for result in results if result]
     if len(found) < len(results):
         display.err.print(f"{subject.label}: nothing is written, since a result is missing")
         return False
-    from tunery.shipping.save import save
-
     try:
-        loader = save(found, output, subject.name)
+        loader = ResultSet(found).save(output, subject.name)
     except Error as error:
         display.err.print(f"error: {subject.label}: {error}")
         return False

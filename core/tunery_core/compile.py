@@ -5,6 +5,7 @@ from typing import Any
 import tvm
 from tvm import ir, tirx
 
+from tunery_core.bounds.checks import with_index_checks
 from tunery_core.cuda.nvrtc import compile_source
 from tunery_core.cuda.packed_code import lower_whole
 from tunery_core.cuda.program import CudaCode, CudaModule
@@ -12,7 +13,7 @@ from tunery_core.ir import PrimFunc, Stmt, dtype_of, find, numpy_dtype, rewrite,
 from tunery_core.quotients import with_safe_quotients
 from tunery_core.script.parse import parse
 from tunery_core.wire import Json
-from tunery_core.wrapping import has_wrapping_index
+from tunery_core.wrapping import with_wrapping_loops_scalar
 
 
 def scheduled_script(func: PrimFunc) -> str:
@@ -23,20 +24,23 @@ def compile_script(script: str, target: Json, pass_config: Json) -> Any:
     return compile_function(parse(script), target, pass_config)
 
 
-def compile_function(func: PrimFunc, target: Json, pass_config: Json) -> Any:
-    """A CudaModule for a GPU, and a TVM module for a CPU."""
+def compile_function(func: PrimFunc, target: Json, pass_config: Json, symbol: str = "main") -> Any:
+    """A CudaModule for a GPU. For a CPU, a TVM module whose function is `symbol`."""
     if target["kind"] == "cuda":
         return compile_lowered(lower_whole(func, target, pass_config), target)
-    mended = _at_any_address(mended_for_cpu(func))
-    # LLVM vectorizes no loop at this level. The reference is compiled here too, and would share the fault.
-    level = {"opt-level": 1} if has_wrapping_index(mended) else {}
+    mod = ir.IRModule({symbol: at_any_address(for_cpu(func)).with_attr("global_symbol", symbol)})
     with tvm.transform.PassContext(config=pass_config):
-        return tirx.build(ir.IRModule({"main": mended}), tvm.target.Target(target | level))
+        return tirx.build(mod, tvm.target.Target(target))
+
+
+def for_cpu(func: PrimFunc) -> PrimFunc:
+    """What TVM is given to build, alone or in a model."""
+    return mended_for_cpu(with_index_checks(func, on_gpu=False))
 
 
 def mended_for_cpu(func: PrimFunc) -> PrimFunc:
-    """The same function, respelled where TVM would miscompile it."""
-    return _without_bfloat16_names(with_safe_quotients(func))
+    """The same function, respelled where TVM or LLVM would miscompile it."""
+    return with_wrapping_loops_scalar(_without_bfloat16_names(with_safe_quotients(func)))
 
 
 def compile_lowered(lowered: CudaCode, target: Json) -> CudaModule:
@@ -72,7 +76,7 @@ def _without_bfloat16_names(func: PrimFunc) -> PrimFunc:
     )
 
 
-def _at_any_address(func: PrimFunc) -> PrimFunc:
+def at_any_address(func: PrimFunc) -> PrimFunc:
     """TVM assumes 64-byte alignment, which NumPy doesn't give, so each call would have to copy."""
     unaligned = {
         param: tirx.decl_buffer(

@@ -49,6 +49,7 @@ _CALLS: dict[str | None, Callable[..., Any]] = {
     "trunc": np.trunc,
     "nearbyint": np.rint,
     "fabs": np.abs,
+    "sqrt": np.sqrt,
 }
 
 
@@ -72,6 +73,8 @@ def evaluate(expr: Expr, values: Mapping[Var, Any], load: Callable[[Expr], Any] 
             return _BINARY[type(node)](visit(node.a), visit(node.b))
         if isinstance(node, tirx.Not):
             return np.logical_not(visit(node.a))
+        if isinstance(node, tirx.BitwiseNot):
+            return np.invert(visit(node.a))
         if isinstance(node, tirx.Cast):
             return typed(visit(node.value), node)
         if isinstance(node, tirx.Select):

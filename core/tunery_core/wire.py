@@ -113,6 +113,8 @@ class Result(Frozen):
     coverage: float | None = None
     why_unchecked: str | None = Field(default=None, repr=False)
     script: str = Field(repr=False)
+    # Its workload's canonical script, from which follow the sizes that it is valid for.
+    definition: str | None = Field(default=None, repr=False)
     # The parameters that it writes. A scheduled script may hide them behind views and intrinsics.
     outputs: list[int] = Field(repr=False)
     trace: list[Any] | None = Field(repr=False)

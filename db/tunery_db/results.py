@@ -14,12 +14,11 @@ from tunery_db.records import Order, Slot, Winner, new_id
 from tunery_db.tables import bests, jobs, results, trials, workloads
 
 # Made once: building a statement costs more than running it.
-_BEST = (
-    sa.select(results)
-    .join(bests, bests.c.result == results.c.id)
-    .where(*(column == sa.bindparam(column.name) for column in bests.primary_key))
+_RESULTS = sa.select(results, workloads.c.script.label("definition")).select_from(results.join(workloads))
+_BEST = _RESULTS.join(bests, bests.c.result == results.c.id).where(
+    *(column == sa.bindparam(column.name) for column in bests.primary_key)
 )
-_RESULT = sa.select(results).where(results.c.id == sa.bindparam("id"))
+_RESULT = _RESULTS.where(results.c.id == sa.bindparam("id"))
 # A plan comes after all that was checked.
 FASTEST_FIRST = results.c.verified_on.is_(None), results.c.latency_ms, results.c.estimated_ms.nulls_last()
 

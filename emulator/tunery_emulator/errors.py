@@ -5,7 +5,14 @@ from typing import Literal
 from tunery_core.errors import Error
 
 FaultKind = Literal[
-    "out_of_bounds", "misaligned", "race", "uninitialised", "divergent_barrier", "deadlock", "bad_launch"
+    "out_of_bounds",
+    "misaligned",
+    "race",
+    "uninitialised",
+    "divergent_barrier",
+    "deadlock",
+    "bad_launch",
+    "assertion",
 ]
 
 

@@ -68,7 +68,7 @@ def test_only_a_job_that_asks_for_packing_tries_it_or_is_answered_with_it(tune, 
 
 def test_one_build_takes_the_original_layouts_and_the_other_the_packed(result):
     x, w, b = assert_both_builds_are_right(result)
-    assert x is X and (w == W.T.ravel()).all() and (b == B[::-1]).all()
+    assert x is X and (w[:32] == W.T.ravel()).all() and (b[:32] == B[::-1]).all()
 
 
 def test_a_result_that_packs_nothing_serves_the_same_code(searches):
@@ -85,10 +85,10 @@ def test_the_packing_functions_stand_alone(result):
 
 def test_the_wrong_layout_is_refused(result):
     kernel = result.build(packed=True)
-    assert (kernel.packs[1].length, kernel.packs[1].dtype) == (32, "float32")
-    with pytest.raises(tunery.BadInput, match="argument 1 must have 1 dimensions"):
+    assert (kernel.packs[1].length, kernel.packs[1].dtype) == (kernel.pack(1, W).size, "float32")
+    with pytest.raises(tunery.BadInput, match=r"argument 1 .*must have 1 dimensions"):
         kernel(X, W, B, np.zeros_like(X))
-    with pytest.raises(tunery.BadInput, match=r"packing parameter 1 .* must have the shape \(4, 8\)"):
+    with pytest.raises(tunery.BadInput, match=r"packing parameter 1: .* must have the shape \(4, 8\)"):
         kernel.pack(1, W.reshape(8, 4))
     with pytest.raises(tunery.BadInput, match="none at 4"):
         kernel.pack(4, W)
@@ -102,7 +102,10 @@ class TestOnACard:
         assert result.latency_ms > 0
         assert_both_builds_are_right(result)
         kernel, out = result.build(packed=True), DeviceArray(np.zeros_like(X))
-        w, b = (kernel.pack(p, DeviceArray(a), DeviceArray(np.zeros_like(B))) for p, a in ((1, W), (2, B)))
+        w, b = (
+            kernel.pack(p, DeviceArray(a), DeviceArray(np.zeros(kernel.packs[p].length, a.dtype)))
+            for p, a in ((1, W), (2, B))
+        )
         kernel(DeviceArray(X), w, b, out)
         assert_close(out.numpy(), EXPECTED)
 

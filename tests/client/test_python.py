@@ -91,7 +91,7 @@ def test_wrong_arguments_get_a_clear_error(result):
         ((a, b[None], out), "1 dimensions"),
         ((a.astype(np.float64), b, out), "must be float32"),
         ((np.asfortranarray(a), b, out), "contiguous"),
-        ((a, b.tolist(), out), "not list"),
+        ((a, b.tolist(), out), r"argument 1 \(B\) must be a NumPy, torch or TVM array"),
         ((a, b, frozen), "read-only"),
         ((a, b, a), "shares memory"),
     ]:
@@ -110,10 +110,10 @@ def test_an_output_may_touch_an_input_but_not_overlap_it(result):
             kernel(a, between, memory[start:][: out.size].reshape(out.shape))
 
 
-def test_several_sizes_build_one_kernel_that_picks_by_size():
+def test_several_sizes_build_one_kernel_for_every_size():
     results = tunery.tune(DYNAMIC, trials=1, shape={"m": [1, 64]})
     assert [result.shape for result in results] == [{"m": 1}, {"m": 64}]
-    kernel, b, picked = results.build(), np.eye(128, dtype=np.float16), []
+    kernel, b = results.build(), np.eye(128, dtype=np.float16)
     for m in (1, 2, 50, 300):
         a, out = (
             np.random.default_rng(m).standard_normal((m, 128)).astype(np.float16),
@@ -121,8 +121,6 @@ def test_several_sizes_build_one_kernel_that_picks_by_size():
         )
         kernel(a, b, out)
         np.testing.assert_array_equal(out, a)
-        picked.append(kernel.pick(a, b, out))
-    assert picked[0] is picked[1] is not picked[2] is picked[3]
 
 
 def test_errors_derive_from_error():

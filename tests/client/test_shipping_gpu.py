@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 from tvm import tirx
 
-import tunery
 from tests.support import recording_cuda
+from tests.support.indexed import EMBEDDING, HEAD
+from tests.support.results import result_for
 from tests.support.samples import analysis_of, sample
-from tunery_core.compile import compile_script, scheduled_script
+from tunery_core.compile import compile_script
 from tunery_core.cuda.program import Scalar
 from tunery_core.evaluate import shape_of
 from tunery_core.gpus import catalogue_device
 from tunery_core.ir import dtype_of, numpy_dtype, symbols
-from tunery_core.versions import tvm_version
 from tunery_rules import planning
 
 
@@ -27,24 +27,12 @@ def saved(folder, script, gpu, wanted, **shape):
     """Saves the first hint that is `wanted`. Returns the call to record, and the program that it must run."""
     device, analysis = catalogue_device(gpu, emulated=True), analysis_of(script, **shape)
     hint = next(c.hint for c in planning.plan(analysis, device, pack=True).candidates if wanted(c.hint))
-    scheduled = scheduled_script(planning.schedule(analysis, device, hint).mod["main"])
-    module, params = compile_script(scheduled, device.target, {}), list(analysis.func.params)
-    result = tunery.Result(
-        **dict.fromkeys(["latency_ms", "estimated_ms", "trace"]),
-        **dict.fromkeys(["id", "workload", "rule"], "x"),
-        device=device.name,
-        shape=shape,
-        hint=hint,
-        verified_on="emulator",
-        script=scheduled,
-        outputs=[len(params) - 1],
-        target=device.target,
-        pass_config={},
-        source=module.source,
-        tvm_version=tvm_version(),
-    )
+    result = result_for(script, hint, device, **shape)
+    module, params = compile_script(result.script, device.target, {}), list(analysis.func.params)
     sizes = dict.fromkeys(symbols(analysis.func), 37)
-    arguments = [(shape_of(p, sizes), dtype_of(p)) if tirx.is_buffer_var(p) else 1.5 for p in params]
+    arguments = [
+        (shape_of(p, sizes), dtype_of(p)) if tirx.is_buffer_var(p) else sizes.get(p, 1.5) for p in params
+    ]
     program = module.program([SimpleNamespace(shape=a[0]) if isinstance(a, tuple) else a for a in arguments])
     widths = {
         launch.kernel: [
@@ -68,7 +56,9 @@ def assert_runs(seen, program):
                 assert places.setdefault(getattr(operand, "buffer", operand), value) == value
     assert len(set(places.values())) == len(places) == len(seen["pointers"]) + len(program.workspaces)
     for number, size in enumerate(program.workspaces, len(seen["pointers"])):
-        assert allocated[places[number]] >= size
+        start = max(address for address in allocated if address <= places[number])
+        assert places[number] + size <= start + allocated[start]
+        assert not any(0 < other - places[number] < size for other in places.values())
 
 
 def test_a_kernel_with_a_workspace_and_a_symbolic_size(libraries, tmp_path):
@@ -82,6 +72,26 @@ def test_a_kernel_with_a_workspace_and_a_symbolic_size(libraries, tmp_path):
     assert_runs(right, program)
     assert "compute capability 8.0" in other_card["error"] and "shape" in wrong["error"]
     assert (tmp_path / "load_kernel.py").read_text().startswith("# EMULATED")
+
+
+def test_calls_on_two_streams_never_share_a_workspace(libraries, tmp_path):
+    script = sample("matmul_f16_dynamic")
+    call, _ = saved(tmp_path, script, "a100", lambda hint: hint.get("split_k", 1) > 1, m=16)
+    calls = recording_cuda.record(libraries, [call | {"stream": stream} for stream in (5, 6, 5)])
+    first, second, third = (
+        {operand for operand in seen["launches"][0]["operands"] if operand >> 32} - set(seen["pointers"])
+        for seen in calls
+    )
+    assert first == third != second and len(first) == 1
+
+
+def test_a_size_or_an_index_out_of_bounds(libraries, tmp_path):
+    call, _ = saved(tmp_path / "head", HEAD, "a100", bool, n=8)
+    (refused,) = recording_cuda.record(libraries, [call | {"arguments": [*call["arguments"][:2], 17]}])
+    assert "argument 2 (n) is 17: argument 1 (out) would be written out of bounds" in refused["error"]
+    call, program = saved(tmp_path, EMBEDDING, "a100", bool, n=8)
+    assert_runs(*recording_cuda.record(libraries, [call]), program)
+    assert b"argument 0 gives an index that is out of bounds" in call["cubin"]
 
 
 @pytest.mark.thorough

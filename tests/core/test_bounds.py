@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.samples import buffer, function, workload
 from tunery_core.errors import BadInput
-from tunery_core.script.bounds import check_bounds
+from tunery_core.script.bounds import index_ranges
 from tunery_core.script.parse import parse
 
 PARAMETERS = ", ".join([buffer("A", (100,)), buffer("I", (100,), "int32"), buffer("B", (100,))])
@@ -46,7 +46,7 @@ def test_an_access_out_of_bounds_is_refused(statement, cause):
 )
 def test_guards_count_and_index_inputs_get_a_range(statement, limits):
     func = parse(workload(looped(statement)).script)
-    assert {indices.name: limit for indices, limit in check_bounds(func, {}).items()} == limits
+    assert {indices.name: limit for indices, limit in index_ranges(func, {}).items()} == limits
 
 
 @pytest.mark.parametrize(

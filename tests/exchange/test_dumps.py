@@ -22,7 +22,6 @@ from tests.support.samples import (
 from tunery_core import limits
 from tunery_core.compile import scheduled_script
 from tunery_core.dump.entries import JobEntry, StoredResult
-from tunery_core.dump.screen import screen_result
 from tunery_core.errors import BadInput
 from tunery_core.gpus import catalogue_device
 from tunery_core.script.keys import workload_key
@@ -178,7 +177,7 @@ def test_a_dump_replaces_only_a_dump(laptop, tmp_path):
 
 def screen(script, kind="llvm"):
     result = StoredResult.model_construct(id="r", script=script, packing=None, target={"kind": kind})
-    screen_result(JobEntry.model_construct(result=result))
+    JobEntry.model_construct(result=result).screen()
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ def _main():
         try:
             kernel, given = runpy.run_path(call["loader"])["kernel"], call["arguments"]
             values = [runtime.empty(*a, runtime.cuda()) if isinstance(a, tuple) else a for a in given]
-            with tvm_ffi.use_raw_stream(runtime.cuda(), STREAM):
+            with tvm_ffi.use_raw_stream(runtime.cuda(), call.get("stream", STREAM)):
                 kernel(*values)
         except (ImportError, ValueError, TypeError) as error:
             seen.append({"error": str(error)})

@@ -16,7 +16,6 @@ from tunery.backend import Backend
 from tunery.exchange.files import lines_of, reading, replacing
 from tunery_core import limits
 from tunery_core.dump.entries import FORMAT, Entry, JobEntry, Loaded, LoadRequest, WorkloadEntry
-from tunery_core.dump.screen import screen_result
 from tunery_core.errors import BadInput
 from tunery_core.wire import describe_errors
 
@@ -59,7 +58,7 @@ def load(backend: Backend, path: Path) -> Loaded:
         try:
             for entry, _ in _entries(raw):
                 if isinstance(entry, JobEntry):
-                    screen_result(entry)
+                    entry.screen()
             for batch in _batches(_workloads(raw)):
                 backend.load(LoadRequest(entries=batch, check=True))
         except BadInput as error:

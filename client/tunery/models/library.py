@@ -10,8 +10,8 @@ from tunery.models.graph import Module, dimensions
 from tunery.models.lowering import last_line
 from tunery.models.report import ModelReport
 from tunery.shipping.cuda import export_with_cubin
-from tunery.shipping.folder import Manifest, plain_name, replacing
-from tunery.shipping.loader import IMPORTS, loading
+from tunery.shipping.folder import loader_of, plain_name, replacing
+from tunery.shipping.loader import loading
 from tunery_core.cuda.lowering import model_pipeline, source_only
 from tunery_core.cuda.nvrtc import compile_source
 from tunery_core.cuda.unpacking import with_definitions
@@ -22,11 +22,10 @@ _LOADER = '''"""Runs a model that was tuned by Tunery. It needs only NumPy and t
 Kernels with a verified schedule: {verified} of {kernels}{how}. Any others have TVM's default one.
 """
 
-{imports}
-import numpy as np
+{loading}
 from tvm.runtime import Tensor, device, tensor
 from tvm.runtime.vm import VirtualMachine
-{loading}
+
 # Name, shape and dtype, in the order in which the model takes them.
 INPUTS = {inputs!a}
 
@@ -36,6 +35,7 @@ machine = VirtualMachine(load({library!r}), DEVICE)
 
 def run(*arrays):
     """From NumPy arrays to a list of them, one for each output."""
+    threads_with_a_pool().add(threading.get_ident())
     outputs = machine["main"](*(tensor(array, DEVICE) for array in arrays))
     parts = [outputs] if isinstance(outputs, (Tensor, tuple, int)) else outputs
     return [part.numpy() if isinstance(part, Tensor) else np.array(part) for part in parts]
@@ -52,14 +52,13 @@ def save_model(tuned: Module, report: ModelReport, folder: Path, name: str) -> P
     if not (results := [kernel.result for kernel in report.kernels if kernel.result]):
         raise TuningFailed("no kernel has a verified schedule, so no library was written")
     name, on_gpu = plain_name(name), results[0].target["kind"] == "cuda"
-    library, loader, manifest = f"lib{name}.so", f"load_{name}.py", f"{name}.json"
+    library = f"lib{name}.so"
     text = _LOADER.format(
         version=tvm.__version__,
         verified=len(results),
         kernels=len(report.kernels),
         how=f", never timed, and checked in the emulator{sample_of(results)}"
         * (results[0].verified_on == "emulator"),
-        imports=IMPORTS,
         loading=loading(results[0]),
         inputs=[
             (str(p.name), tuple(map(int, dimensions(p) or ())), str(p.ty.dtype)) for p in tuned["main"].params
@@ -67,22 +66,15 @@ def save_model(tuned: Module, report: ModelReport, folder: Path, name: str) -> P
         device="cuda" if on_gpu else "cpu",
         library=library,
     )
-    with replacing(folder, name) as staging:
+    with replacing(folder, name, results) as staging:
         try:
             source = (_export_for_gpu if on_gpu else _export_for_cpu)(tuned, (staging / library).absolute())
         except (RuntimeError, ValueError) as error:
             raise Error(f"can't build a library for {results[0].device}: {last_line(error)}") from error
         (staging / f"{name}.{'cu' if on_gpu else 's'}").write_text(source, "utf-8")
         (staging / f"{name}.scheduled.py").write_text(f"{tuned.script()}\n", "utf-8")
-        (staging / loader).write_text(text, "utf-8")
-        listed = Manifest(
-            files=sorted([manifest, *(file.name for file in staging.iterdir())]),
-            results=[
-                result.model_dump(exclude={"script", "source", "trace", "packing"}) for result in results
-            ],
-        )
-        (staging / manifest).write_text(listed.model_dump_json(indent=2) + "\n", "utf-8")
-    return folder / loader
+        loader_of(staging, name).write_text(text, "utf-8")
+    return loader_of(folder, name)
 
 
 def _export_for_cpu(tuned: Module, path: Path) -> str:

@@ -8,13 +8,14 @@ from tvm import tirx
 from tunery.models.graph import Module
 from tunery.models.kernels import Kernel
 from tunery.models.lowering import OPAQUE
-from tunery_core.compile import mended_for_cpu
+from tunery.verified import scheduled_function
+from tunery_core.bounds.checks import with_index_checks
+from tunery_core.compile import for_cpu
 from tunery_core.cuda.accumulation import with_cuda_fma, with_fused_accumulations
 from tunery_core.cuda.arithmetic import before_lowering
 from tunery_core.gpus import arch_of
 from tunery_core.ir import PrimFunc, Stmt, rewrite
 from tunery_core.quotients import with_safe_quotients
-from tunery_core.script.parse import parse
 from tunery_core.wire import Json, Result
 
 # Otherwise TVM's build for a GPU would schedule and fuse it again.
@@ -26,9 +27,9 @@ def with_schedules(mod: Module, results: Mapping[Kernel, Result], default: Json 
     target = max((result.target for result in results.values()), key=_reach, default=default)
     mod = mod.clone()
     for kernel, result in results.items():
-        scheduled = parse(result.script)
+        scheduled = scheduled_function(result)
         on_gpu = result.target["kind"] == "cuda"
-        mended = for_stock_cuda(scheduled, result.target) if on_gpu else mended_for_cpu(scheduled)
+        mended = for_stock_cuda(scheduled, result.target) if on_gpu else for_cpu(scheduled)
         func = mended.with_attrs(_FINISHED).without_attr("global_symbol")
         for name in kernel.functions:
             symbol = mod[name].attrs.get("global_symbol")
@@ -44,7 +45,8 @@ def _reach(target: Json) -> tuple[str, int]:
 
 
 def for_stock_cuda(func: PrimFunc, target: Json) -> PrimFunc:
-    func = with_fused_accumulations(before_lowering(with_safe_quotients(func)), arch_of(target))
+    checked = with_safe_quotients(with_index_checks(func, on_gpu=True))
+    func = with_fused_accumulations(before_lowering(checked), arch_of(target))
     return func.with_body(rewrite(with_cuda_fma(func.body), tirx.SeqStmt, _with_workspaces_held))
 
 

@@ -54,7 +54,7 @@ class Tally:
                 output=kernel.output,
                 calls=kernel.calls,
                 share=shares.get(kernel),
-                result=Result.model_validate(dict(result)) if result else None,
+                result=Result.of(result) if result else None,
                 problem=None if result else self.problems[kernel],
                 job=self._jobs.get(kernel),
                 trials=self._trials[kernel],

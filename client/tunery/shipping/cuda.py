@@ -1,7 +1,9 @@
 """A GPU function as a library for TVM's CUDA runtime, around the very machine code that was verified."""
 
 import json
+import math
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,30 +11,42 @@ import tvm
 from tvm import ir, tirx
 from tvm.tirx.build import codegen_build
 
+from tunery.guard.entry import UNCHECKED
+from tunery.verified import Verified
+from tunery_core.bounds.integers import int64
+from tunery_core.bounds.stops import in_turn, when
 from tunery_core.compile import compile_lowered
 from tunery_core.cuda.launcher import ALIGNMENT
 from tunery_core.cuda.packed_code import Whole, lower_whole
 from tunery_core.errors import Error
-from tunery_core.ir import PrimFunc, Var, dtype_of, find, scalars, substitute
+from tunery_core.ir import PrimFunc, Stmt, Var, dtype_of, find, rewrite, scalars, substitute
 from tunery_core.wire import Result
 
+_WORKSPACES = Path(__file__).with_name("workspaces.c")
+_CUDA, _WORKSPACE_ALIGNMENT = 2, 256
 
-def write_cuda_library(result: Result, func: PrimFunc, path: Path) -> None:
-    """Left to itself, TVM would store source, and compile it with fast math wherever it is loaded."""
-    whole = lower_whole(func, result.target, result.pass_config)
+
+def write_cuda_library(result: Result, verified: Verified, path: Path) -> str:
+    """Returns the source. TVM would store that, and compile it with fast math wherever it is loaded."""
+    whole = lower_whole(verified.scheduled, result.target, result.pass_config)
     cubin = compile_lowered(whole, result.target).binary.cubin
     target = tvm.target.Target(result.target, host="llvm")
     _, finish_host, _ = tirx.get_tir_pipeline("s_tir")
-    main = _host_function(whole).with_attr(
-        {"global_symbol": "main", "target": target, "tirx.is_entry_func": True}
-    )
-    packed = tirx.transform.MakePackedAPI()(ir.IRModule({"main": main}))
-    module = codegen_build(finish_host()(tirx.transform.BF16StorageLegalize()(packed)), target.host)
-    module.import_module(whole.lowered.kernels)
-    export_with_cubin(module, str(whole.lowered.kernels.inspect_source()), cubin, path)
+    host = _host_function(whole).with_attr({"global_symbol": UNCHECKED, "target": target})
+    packed = tirx.transform.MakePackedAPI()(ir.IRModule({UNCHECKED: host}))
+    stored = tirx.transform.BF16StorageLegalize()(packed)
+    (function,) = stored.functions.values()
+    kept = _with_workspaces_kept(function)
+    launches = codegen_build(finish_host()(ir.IRModule({UNCHECKED: kept})), target.host)
+    launches.import_module(whole.lowered.kernels)
+    library = verified.guard.for_library("cuda", {"kind": "llvm"})
+    library.import_module(launches)
+    addons = [] if kept.same_as(function) else [str(_WORKSPACES)]
+    export_with_cubin(library, str(whole.lowered.kernels.inspect_source()), cubin, path, addons)
+    return whole.source
 
 
-def export_with_cubin(module: Any, source: str, cubin: bytes, path: Path) -> None:
+def export_with_cubin(module: Any, source: str, cubin: bytes, path: Path, addons: Sequence[str] = ()) -> None:
     """As `export_library`, with `cubin` in the place of the GPU module's `source`."""
 
     def pack_imports(module: Any, _: bool, prefix: str, folder: str) -> str:
@@ -46,11 +60,11 @@ def export_with_cubin(module: Any, source: str, cubin: bytes, path: Path) -> Non
         file.write_text("\n".join([*lines, '.section .note.GNU-stack,""', ""]), "utf-8")
         return str(file)
 
-    module.export_library(str(path), fpack_imports=pack_imports)
+    module.export_library(str(path), fpack_imports=pack_imports, addons=list(addons))
 
 
 def _host_function(whole: Whole) -> PrimFunc:
-    """Takes the function's own parameters, and borrows its workspaces from TVM."""
+    """Takes the function's own parameters, and allocates its workspaces."""
     lowered, count = whole.lowered, len(whole.params)
     params = [
         tirx.decl_buffer(param.shape, param.dtype, param.name, data_alignment=ALIGNMENT)
@@ -79,6 +93,42 @@ def _host_function(whole: Whole) -> PrimFunc:
     return tirx.PrimFunc(
         params, tirx.SeqStmt([*allocations, own(lowered.host)]) if allocations else own(lowered.host)
     )
+
+
+def _with_workspaces_kept(func: PrimFunc) -> PrimFunc:
+    """All lie in the one block that `workspaces.c` keeps for the stream. A block that is outgrown stays."""
+    allocations = [stmt for stmt in find(func.body, tirx.AllocBuffer) if stmt.buffer.scope() == "global"]
+    if not allocations:
+        return func
+    (device,) = (stmt.value for stmt in find(func.body, tirx.AttrStmt) if stmt.attr_key == "device_id")
+    starts, total = {}, int64(0)
+    for buffer in (allocation.buffer for allocation in allocations):
+        size = math.prod(
+            (extent.astype("int64") for extent in buffer.shape),
+            start=int64(tvm.DataType(dtype_of(buffer)).itemsize),
+        )
+        starts[buffer], total = total, total + tirx.ceildiv(size, _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
+    kept = tirx.decl_buffer([2], "int64", "kept")
+    address, capacity = kept[0], kept[1]
+    # At least doubling, so that the outgrown blocks together are smaller than the last.
+    grown = tirx.Max(total, capacity * 2)
+    block = tirx.op.TVMBackendAllocWorkspace(_CUDA, device, grown.astype("uint64"), 0, 8)
+    reserve = [
+        tirx.DeclBuffer(kept, data=tirx.call_extern(kept.data.ty, "tunery_kept_workspace", _CUDA, device)),
+        when(
+            capacity < total,
+            tirx.BufferStore(kept, tirx.reinterpret("uint64", block).astype("int64"), [0]),
+            tirx.BufferStore(kept, grown, [1]),
+        ),
+    ]
+
+    def placed(allocation: Stmt) -> Stmt:
+        if (buffer := allocation.buffer) not in starts:
+            return allocation
+        data = tirx.reinterpret(buffer.data.ty, (address + starts[buffer]).astype("uint64"))
+        return in_turn(*reserve * allocation.same_as(allocations[0]), tirx.DeclBuffer(buffer, data=data))
+
+    return func.with_body(rewrite(func.body, tirx.AllocBuffer, placed))
 
 
 def _with_cubin(stored: bytes, source: bytes, cubin: bytes) -> bytes:

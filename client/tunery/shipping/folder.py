@@ -1,17 +1,29 @@
-"""Names a kernel's files, and puts them into a folder without harming any other."""
+"""Names a kernel's files, and puts all of them or none into a folder, without harming any other."""
 
 import contextlib
+import fcntl
 import os
 import re
+import secrets
 import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from tunery.interrupts import interrupts
 from tunery_core.errors import BadInput, Error
-from tunery_core.wire import Frozen, Json
+from tunery_core.wire import Frozen, Json, Result
+
+_STAGING = re.compile(r"\.tunery-\w{8}")
+_FORWARDER = """\
+# A save was cut off. Until it is run again, this loads its complete files from where it made them.
+from pathlib import Path
+from runpy import run_path
+
+loader = Path(__file__).with_name({staging!r}) / {loader!r}
+globals().update(run_path(str(loader), run_name=__name__), __file__=__file__)
+"""
 
 
 class Manifest(Frozen):
@@ -26,6 +38,10 @@ def plain_name(text: str) -> str:
     return re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")[:80] or "kernel"
 
 
+def loader_of(folder: Path, name: str) -> Path:
+    return folder / f"load_{name}.py"
+
+
 def check_folder(folder: Path) -> None:
     """Before tuning, so that nobody waits for files that can't be written."""
     if not any(map(shutil.which, ("g++", "gcc", "clang++", "clang", "c++", "cc"))):
@@ -35,19 +51,51 @@ def check_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(folder: Path, name: str) -> Iterator[Path]:
-    """Yields a folder to fill. Its files then replace the old ones, which a process may have open."""
-    with _staging(folder) as staging:
+def replacing(folder: Path, name: str, results: Sequence[Result]) -> Iterator[Path]:
+    """Yields a folder to fill with all but the manifest. Its files then replace the old ones."""
+    with interrupts() as interrupt, _staging(folder) as staging:
         yield staging
-        new, old = {file.name for file in staging.iterdir()}, _files_of(folder, name)
+        manifest, old = f"{name}.json", _files_of(folder, name)
+        new = {manifest, *(file.name for file in staging.iterdir())}
         if taken := sorted(file for file in new - old if os.path.lexists(folder / file)):
             raise BadInput(
                 f"{folder / taken[0]} exists and is not this kernel's; move it, or use another folder"
             )
-        for file in new:
-            (staging / file).replace(folder / file)
+        long = {"script", "definition", "source", "trace", "packing"}
+        listed = Manifest(files=sorted(new), results=[result.model_dump(exclude=long) for result in results])
+        (staging / manifest).write_text(listed.model_dump_json(indent=2) + "\n", "utf-8")
+        moves = _prepared_moves(staging, name, Manifest(files=sorted(new | old), results=[]))
+        interrupt.hold()
+        for source, target in moves[:-1]:
+            source.replace(folder / target)
+            if target == loader_of(folder, name).name:
+                # Python trusts a cached loader whose source has the same size, and the same time to a second.
+                for cached in folder.glob(f"__pycache__/load_{name}.*.pyc"):
+                    cached.unlink(missing_ok=True)
         for file in old - new:
             (folder / file).unlink()
+        moves[-1][0].replace(folder / manifest)
+
+
+def _prepared_moves(staging: Path, name: str, journal: Manifest) -> list[tuple[Path, str]]:
+    """After any number of these renames, the loader runs either the old files alone or the new ones alone.
+
+    First the manifest claims both sets, so that a later save may replace them. Then the loader is pointed
+    to `staging`, while copies of its files take their places.
+    """
+    manifest, loader = f"{name}.json", loader_of(staging, name).name
+    files = sorted(
+        (file.name for file in staging.iterdir()), key=lambda file: (file == manifest, file == loader)
+    )
+    (copies := staging / "copies").mkdir()
+    (copies / "journal").write_text(journal.model_dump_json(), "utf-8")
+    (copies / "forwarder").write_text(_FORWARDER.format(staging=staging.name, loader=loader), "utf-8")
+    moves = [(copies / "journal", manifest), (copies / "forwarder", loader)]
+    moves += [(Path(shutil.copy(staging / file, copies)), file) for file in files]
+    for source, _ in moves:
+        with source.open("rb") as written:
+            os.fsync(written.fileno())
+    return moves
 
 
 def _files_of(folder: Path, name: str) -> set[str]:
@@ -61,14 +109,31 @@ def _files_of(folder: Path, name: str) -> set[str]:
 
 @contextlib.contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        staging = tempfile.TemporaryDirectory(prefix=".tunery-", dir=folder)
-    except (OSError, ValueError) as error:
-        why = "it is no folder" if isinstance(error, FileExistsError) else getattr(error, "strerror", error)
-        raise BadInput(f"can't write to {folder}: {why}") from None
-    try:
-        with staging:
-            yield Path(staging.name)
-    except OSError as error:
-        raise Error(f"can't write to {folder}: {error.strerror}") from None
+    """Saves to one folder take turns, so any other staging folder there is a leftover."""
+    staging = folder / f".tunery-{secrets.token_hex(4)}"
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(os.close, lock := os.open(folder, os.O_RDONLY))
+            # A network file system may have no lock for a folder.
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            stack.callback(_clear_leftovers, folder)
+            _clear_leftovers(folder)
+            staging.mkdir()
+        except (OSError, ValueError) as error:
+            why = (
+                "it is no folder" if isinstance(error, FileExistsError) else getattr(error, "strerror", error)
+            )
+            raise BadInput(f"can't write to {folder}: {why}") from None
+        try:
+            yield staging
+        except OSError as error:
+            raise Error(f"can't write to {folder}: {error.strerror}") from None
+
+
+def _clear_leftovers(folder: Path) -> None:
+    for staging in (path for path in folder.iterdir() if _STAGING.fullmatch(path.name)):
+        loaders = (folder / made.name for made in staging.glob("load_*.py"))
+        if not any(loader.is_file() and staging.name.encode() in loader.read_bytes() for loader in loaders):
+            shutil.rmtree(staging, ignore_errors=True)

@@ -1,13 +1,17 @@
-"""The few lines of Python that load a kernel's libraries. Whatever a server said goes in by `repr`."""
+"""The Python that loads a kernel's libraries. Whatever a server said goes in by `repr`."""
 
+import ast
+import inspect
 from collections.abc import Sequence
 
 from tvm import ir, tirx
 
+from tunery import calling
 from tunery.coverage import sample_of
-from tunery.kernel import symbol_places
+from tunery.guard.arguments import size_places
+from tunery.verified import Verified
 from tunery_core.devices import INSTRUCTION_SETS
-from tunery_core.ir import PrimFunc, Var, dtype_of, substitute
+from tunery_core.ir import Var, dtype_of, substitute
 from tunery_core.wire import Result
 
 # An instruction that the CPU lacks would end the process.
@@ -39,42 +43,39 @@ def load(name):
         return load_module(copy(path, folder))
 
 """
-IMPORTS = "from pathlib import Path\nfrom shutil import copy\nfrom tempfile import TemporaryDirectory\n"
+_IMPORTS = "from pathlib import Path\nfrom shutil import copy\nfrom tempfile import TemporaryDirectory\n"
+_CALL = """
+def _checked(library):
+    return checked(load(library)["main"], {names!r}, {written!r}, threaded={threaded!r})
+
+"""
 _ONE = """
-kernel = load({library!r})["main"]
+kernel = _checked({library!r})
 """
 _SEVERAL = """
 _LIBRARIES = {libraries!r}
-_KERNELS = {{at: load(file)["main"] for at, file in _LIBRARIES.items()}}
-
-
-def kernel({parameters}):
-    \"""Each library is right at every size. This runs the one that was tuned for the nearest.\"""
-    sizes = [{sizes}]
-    nearest = min(_KERNELS, key=lambda at: sum(abs(log(max(a, 1) / max(b, 1))) for a, b in zip(at, sizes)))
-    _KERNELS[nearest]({parameters})
+_KERNELS = {{tuned: _checked(library) for tuned, library in _LIBRARIES.items()}}
+kernel = nearest(_KERNELS, {places!r})
 """
 
 
-def loader_text(results: Sequence[Result], func: PrimFunc, libraries: Sequence[str]) -> str:
-    first, params = results[0], list(func.params)
-    imports = "from math import log\n" * (len(results) > 1) + IMPORTS
-    text = f"{_header(results, params)}\n{imports}{loading(first)}"
+def loader_text(results: Sequence[Result], functions: Sequence[Verified], libraries: Sequence[str]) -> str:
+    first, threaded = functions[0], any(function.threaded for function in functions)
+    text = f"{_header(results, first)}\n{loading(results[0])}"
+    text += _CALL.format(names=first.names, written=first.guard.written, threaded=threaded)
     if len(results) == 1:
         return text + _ONE.format(library=libraries[0])
-    places = symbol_places(params).values()
     return text + _SEVERAL.format(
         libraries={tuple(r.shape.values()): library for r, library in zip(results, libraries, strict=True)},
-        parameters=", ".join(f"p{position}" for position in range(len(params))),
-        sizes=", ".join(f"p{p}" if axis is None else f"p{p}.shape[{axis}]" for p, axis in places),
+        places=list(size_places(first.guard.params).values()),
     )
 
 
-def _header(results: Sequence[Result], params: list[Var]) -> str:
-    result = results[0]
+def _header(results: Sequence[Result], verified: Verified) -> str:
+    result, params, given = results[0], verified.guard.params, dict(enumerate(verified.names))
     names = {
         symbol: tirx.Var(name, dtype_of(symbol))
-        for symbol, name in zip(symbol_places(params), result.shape, strict=True)
+        for symbol, name in zip(size_places(params), result.shape, strict=True)
     }
 
     def described(position: int, param: Var) -> str:
@@ -82,23 +83,25 @@ def _header(results: Sequence[Result], params: list[Var]) -> str:
             return f"{dtype_of(param)}, a number"
         extents = (substitute(extent, names) for extent in param.shape)
         shape = ", ".join(e.name if isinstance(e, ir.Var) else str(e).split("\n")[-1] for e in extents)
-        return f"{dtype_of(param)}[{shape}]" + ", an output" * (position in result.outputs)
+        return f"{dtype_of(param)}[{shape}]" + ", an output" * (position in verified.guard.written)
 
     checked = f"EMULATED: verified in an emulator only{sample_of(results)}, and never run or timed on"
     lines = [
         f"{checked if result.verified_on == 'emulator' else 'Verified on'} {result.device}.",
         f"Needs the runtime of TVM {result.tvm_version}. `kernel` takes, and writes in place:",
-        *(f"  p{position}: {described(position, param)}" for position, param in enumerate(params)),
+        *(f"  {given.get(p, f'p{p}')}: {described(p, param)}" for p, param in enumerate(params)),
     ]
     return "".join(f"# {ascii(line)[1:-1]}\n" for line in lines)
 
 
 def loading(result: Result) -> str:
-    """Checks the machine, and defines `load`. It needs `IMPORTS`."""
-    return _guard(result) + _LOAD
+    """Defines all that `calling` has, checks the machine, and defines `load`."""
+    source = inspect.getsource(calling)
+    after_docstring = "".join(source.splitlines(keepends=True)[ast.parse(source).body[1].lineno - 1 :])
+    return f"{after_docstring}\n\n{_IMPORTS}{_machine_check(result)}{_LOAD}"
 
 
-def _guard(result: Result) -> str:
+def _machine_check(result: Result) -> str:
     refusal = f"this kernel was tuned for {result.device}, and needs"
     if result.target["kind"] == "cuda":
         capability = f"{int(result.target['arch'].strip('sm_af')) / 10:.1f}"

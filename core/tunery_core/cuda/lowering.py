@@ -13,6 +13,7 @@ from tvm import ir, s_tir, tirx
 from tvm.tirx.build import codegen_build, split_host_device_mods
 from tvm.tirx.compilation_pipeline import register_tir_pipeline
 
+from tunery_core.bounds.checks import with_index_checks
 from tunery_core.cuda.accumulation import BFLOAT16_ARCH, with_fused_accumulations
 from tunery_core.cuda.arithmetic import after_lowering, before_lowering
 from tunery_core.cuda.program import (
@@ -65,7 +66,7 @@ def lower(func: PrimFunc, target: Json, pass_config: Json, *, explicit_fma: bool
     lacks_bfloat16 = arch_of(target) < BFLOAT16_ARCH
     stands_in = lacks_bfloat16 and any(str(kind.dtype) == "bfloat16" for kind in find(func, ir.PrimType))
     device = tvm.target.Target(target | {"arch": f"sm_{BFLOAT16_ARCH}"} if stands_in else target, host="llvm")
-    mended = before_lowering(with_safe_quotients(func))
+    mended = before_lowering(with_safe_quotients(with_index_checks(func, on_gpu=True)))
     if explicit_fma:
         mended = with_fused_accumulations(mended, arch_of(target))
     whole = with_workspaces_as_parameters(with_wide_scalars(mended))

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from tunery_core import limits
 from tunery_core.devices import EMULATED, Device
+from tunery_core.script.screen import screen
 from tunery_core.wire import Frozen, Input, Json, Resources, Size, TrialStatus
 
 FORMAT = 1
@@ -128,6 +129,11 @@ class JobEntry(Input):
         if result and result.packing and False in result.best:
             raise ValueError("a result that packs can't be the best for those who don't allow packing")
         return self
+
+    def screen(self) -> None:
+        if (result := self.result) is not None:
+            for script in (result.script, *(result.packing or {}).values()):
+                screen(result.id, script, result.target)
 
 
 class TrialEntry(Input):

@@ -3,10 +3,13 @@
 import contextlib
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from tunery_core.bounds.claims import Claim, claims_of, loops_of
+from tunery_core.bounds.data import DataFlow
+from tunery_core.bounds.integers import Widener, int64, span_of
 from tunery_core.errors import BadInput
 from tunery_core.evaluate import Undecidable, evaluate, shape_of, size_of
 from tunery_core.ir import (
@@ -20,15 +23,30 @@ from tunery_core.ir import (
     dtype_of,
     is_float,
     loads,
-    scalars,
+    substitute,
 )
 
-_EVERY_POINT = 1 << 20
 _SAMPLES = 1 << 16
+# A claim that has no proof is tested at every point, so many at once and at most so many times.
+_POINTS_AT_ONCE, _MOST_ROUNDS = 1 << 20, 64
+_ADVICE = "An `if` or T.if_then_else can guard it; T.Select can't"
 
 
-def check_bounds(func: PrimFunc, sizes: Mapping[Var, int]) -> dict[Var, range]:
-    """Refuses an access out of bounds. Returns, per buffer of indices, the values that keep it inside."""
+def check_bounds(func: PrimFunc, sizes: Mapping[Var, int]) -> None:
+    """Refuses an access that sizes alone may put out of bounds, and one that no data can keep inside."""
+    widen = Widener()
+    claims = claims_of(func, widen, DataFlow(func, sizes))
+    values = {widen(symbol): int64(size) for symbol, size in sizes.items()}
+    widen.unknowns = {unknown: substitute(value, values) for unknown, value in widen.unknowns.items()}
+    for claim in (claim.at(values) for claim in claims):
+        conditions = claim.sufficient({})
+        if not (conditions and all(evaluate(c, {}) for c in conditions)) and not claim.is_proved({}):
+            _test_every_point(claim, widen)
+    index_ranges(func, sizes)
+
+
+def index_ranges(func: PrimFunc, sizes: Mapping[Var, int]) -> dict[Var, range]:
+    """Per buffer of indices, values that keep the accesses inside. They are for making inputs."""
     found = accesses(func.body)
     ranges: dict[Var, range] = {}
     seen = set()
@@ -38,12 +56,11 @@ def check_bounds(func: PrimFunc, sizes: Mapping[Var, int]) -> dict[Var, range]:
             if (key := (index, size, access.guards)) in seen:
                 continue
             seen.add(key)
-            loops = _loops_of(access, index)
-            data = loads([index, *(expr for loop in loops for expr in (loop.start, loop.extent))])
-            with contextlib.suppress(Undecidable):
-                safe = _safe_range(access, axis, size, sizes, loops, depends_on_data=bool(data))
-                for load in data:
-                    narrow(ranges, load.source, safe)
+            if data := loads([index, [[loop.start, loop.extent] for loop in loops_of(access, [index])]]):
+                with contextlib.suppress(Undecidable):
+                    safe = _safe_range(access, axis, size, sizes, loops_of(access, [index, *access.guards]))
+                    for load in data:
+                        narrow(ranges, load.source, safe)
     # Indices that are first copied or cast come from the integers that they were made of.
     for store in reversed(found):
         if store.value is not None and store.buffer in ranges:
@@ -59,25 +76,63 @@ def narrow(ranges: dict[Var, range], buffer: Var, allowed: range) -> None:
     ranges[buffer] = range(start, max(start + 1, min(known.stop, allowed.stop)))
 
 
-def _safe_range(
-    access: Access, axis: int, size: int, sizes: Mapping[Var, int], loops: list[Loop], depends_on_data: bool
-) -> range:
+def _test_every_point(claim: Claim, widen: Widener) -> None:
+    access = claim.access
+    with contextlib.suppress(Undecidable):
+        box = [_values_of(loop.var, claim) for loop in claim.loops]
+        points = math.prod(map(len, box))
+        rounds = range(0, points if points < 2**62 else 0, _POINTS_AT_ONCE)
+        # Where there are too many, the two ends may still show a point to name.
+        for start in rounds if len(rounds) <= _MOST_ROUNDS else (rounds[0], rounds[-1]):
+            _test_points(claim, widen, box, np.arange(start, min(start + _POINTS_AT_ONCE, points)))
+        if points <= _POINTS_AT_ONCE * _MOST_ROUNDS:
+            return
+    raise BadInput(
+        f"{access.buffer.name} may be {_deed(access)} out of bounds: its index on axis {claim.axis} can't be "
+        f"proved to stay inside. {_ADVICE}",
+        access.line,
+    )
+
+
+def _values_of(var: Var, claim: Claim) -> range:
+    if (span := span_of(var, claim.spans, {})) is None:
+        raise Undecidable
+    return range(size_of(span[0], {}), size_of(span[1], {}) + 1)
+
+
+def _test_points(claim: Claim, widen: Widener, box: list[range], numbers: Any) -> None:
+    places = np.unravel_index(numbers, [len(side) for side in box]) if box else ()
+    values = {loop.var: side.start + at for loop, side, at in zip(claim.loops, box, places, strict=True)}
+
+    def value_of(expr: Expr) -> Any:
+        return np.broadcast_to(evaluate(widen.computable(expr), values), numbers.shape)
+
+    live = np.ones(numbers.shape, bool)
+    for var, (first, last) in claim.spans.items():
+        live &= (values[var] >= value_of(first)) & (values[var] <= value_of(last))
+    for guard in claim.guards:
+        live &= value_of(guard)
+    found, (low, high) = value_of(claim.value)[live], (size_of(end, {}) for end in claim.ends)
+    if not (outside := found[(found < low) | (found > high)]).size:
+        return
+    if claim.fault == "index":
+        _refuse(claim.access, claim.axis, _telling(outside), high + 1)
+    what = "divides by zero" if claim.fault == "division" else f"overflows int32 on its way, at {outside[0]}"
+    raise BadInput(f"the index of {claim.access.buffer.name} on axis {claim.axis} {what}", claim.access.line)
+
+
+def _safe_range(access: Access, axis: int, size: int, sizes: Mapping[Var, int], loops: list[Loop]) -> range:
     def stray(start: int, count: int) -> int | None:
-        values = _index_values(access, axis, sizes, loops, range(start, start + count), not depends_on_data)
+        values = _sampled_index(access, axis, sizes, loops, range(start, start + count))
         outside = values[(values < 0) | (values >= size)]
-        return int(outside.min() if outside.min() < 0 else outside[0]) if outside.size else None
+        return _telling(outside) if outside.size else None
 
     # Lengths, and indices that count from 1, don't start at 0.
-    start = max(0, -(stray(0, 1) or 0)) if depends_on_data else 0
+    start = max(0, -(stray(0, 1) or 0))
     if (index := stray(start, size)) is None:
         return range(start, start + size)
-    if not depends_on_data or stray(start, 1) is not None:
-        raise BadInput(
-            f"{access.buffer.name} is {'read' if access.value is None else 'written'} out of bounds: index "
-            f"{index} on axis {axis}, whose size is {size}. "
-            "An `if` or T.if_then_else can guard it; T.Select can't",
-            access.line,
-        )
+    if stray(start, 1) is not None:
+        _refuse(access, axis, index, size)
     safe, unsafe = 1, size
     while unsafe - safe > 1:
         middle = (safe + unsafe) // 2
@@ -85,23 +140,10 @@ def _safe_range(
     return range(start, start + safe)
 
 
-def _loops_of(access: Access, index: Expr) -> list[Loop]:
-    """The loops that bear on the index: through itself, a guard, or another loop's range."""
-    links = [set(scalars(part)) for guard in access.guards for part in conjuncts(guard)]
-    needed, count = set(scalars(index)), -1
-    while len(needed) > count:
-        count = len(needed)
-        needed.update(var for link in links if link & needed for var in link)
-        needed.update(
-            v for loop in access.loops if loop.var in needed for v in scalars([loop.start, loop.extent])
-        )
-    return [loop for loop in access.loops if loop.var in needed]
-
-
-def _index_values(
-    access: Access, axis: int, sizes: Mapping[Var, int], loops: list[Loop], allowed: range, every_point: bool
+def _sampled_index(
+    access: Access, axis: int, sizes: Mapping[Var, int], loops: list[Loop], allowed: range
 ) -> Any:
-    """The index at every point of its loops or, where those are too many, at their ends and at random."""
+    """The index at the ends of its loops and of its data's range, and at random."""
     rng = np.random.default_rng(0)
     values: dict[Var, Any] = dict(sizes)
     data: dict[str, Any] = {}
@@ -112,18 +154,14 @@ def _index_values(
         return np.choose(rng.integers(0, 3, _SAMPLES), [near, extent - 1 - near, anywhere])
 
     def load(node: Expr) -> Any:
-        if is_float(dtype_of(node)) or every_point:
+        if is_float(dtype_of(node)):
             raise Undecidable
         return data.setdefault(str(node), allowed.start + draw(len(allowed)))
 
-    extents = _fixed_extents(loops, sizes) if every_point else None
     live = np.array(True)
-    for position, loop in enumerate(loops):
+    for loop in loops:
         start, extent = evaluate(loop.start, values, load), evaluate(loop.extent, values, load)
-        if extents is None:
-            values[loop.var] = start + draw(extent)
-        else:
-            values[loop.var] = start + np.arange(extent).reshape(-1, *[1] * position)
+        values[loop.var] = start + draw(extent)
         live = live & (extent > 0)
     for guard in (part for whole in access.guards for part in conjuncts(whole)):
         # A guard that depends on data may hold.
@@ -133,9 +171,17 @@ def _index_values(
     return index[live]
 
 
-def _fixed_extents(loops: list[Loop], sizes: Mapping[Var, int]) -> list[int] | None:
-    try:
-        extents = [size_of(loop.extent, sizes) for loop in loops]
-    except Undecidable:
-        return None
-    return extents if math.prod(max(extent, 1) for extent in extents) <= _EVERY_POINT else None
+def _telling(outside: Any) -> int:
+    return int(outside.min() if outside.min() < 0 else outside[0])
+
+
+def _deed(access: Access) -> str:
+    return "read" if access.value is None else "written"
+
+
+def _refuse(access: Access, axis: int, index: int, size: int) -> NoReturn:
+    raise BadInput(
+        f"{access.buffer.name} is {_deed(access)} out of bounds: index {index} on axis {axis}, whose size is "
+        f"{size}. {_ADVICE}",
+        access.line,
+    )

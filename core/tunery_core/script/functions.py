@@ -11,7 +11,7 @@ from tunery_core.script.allowlist import DTYPES
 from tunery_core.script.finding import Found, find_functions
 from tunery_core.script.source import check_size
 from tunery_core.script.surroundings import Constants, Surroundings
-from tunery_core.script.symbols import declared_symbols
+from tunery_core.script.symbols import assigned_pairs, declared_symbols
 from tunery_core.script.text import parse_text
 from tunery_core.script.values import Symbol
 from tunery_core.wire import Frozen
@@ -27,6 +27,7 @@ class Function(Frozen):
     script: str
     # The names that a `shape` may give a size for.
     dimensions: frozenset[str]
+    parameters: tuple[str, ...]
 
 
 def functions_of(script: str) -> list[Function]:
@@ -44,7 +45,11 @@ def functions_of(script: str) -> list[Function]:
         constants = surroundings.constants_for(one)
         whole = len(found) == 1 and size <= limits.SCRIPT_BYTES
         alone = script if whole else _alone(one, lines, constants)
-        functions.append(Function(name=name, script=alone, dimensions=_dimensions(one, constants)))
+        functions.append(
+            Function(
+                name=name, script=alone, dimensions=_dimensions(one, constants), parameters=_parameters(one)
+            )
+        )
     return functions
 
 
@@ -91,6 +96,19 @@ def _spelled(name: str, value: Any) -> str:
         return f"({''.join(f'{_spelled(name, item)}, ' for item in value)})"
     # Python prints an infinity as a number that overflows to it. A long integer has no decimal form.
     return hex(value) if type(value) is int else ast.unparse(ast.Constant(value))
+
+
+def _parameters(found: Found) -> tuple[str, ...]:
+    """A handle goes by the name of the buffer that is matched to it."""
+    matched = {}
+    for node in ast.walk(found.function):
+        for pair in assigned_pairs(node):
+            match pair:
+                case ast.Name(id=name), ast.Call(
+                    ast.Attribute(attr="match_buffer"), [ast.Name(id=handle), *_]
+                ):
+                    matched[handle] = name
+    return tuple(matched.get(parameter.arg, parameter.arg) for parameter in found.function.args.args)
 
 
 def _dimensions(found: Found, constants: Constants) -> frozenset[str]:

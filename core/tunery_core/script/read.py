@@ -51,8 +51,8 @@ def read(source: Prepared, shape: Mapping[str, int], spare_names: bool = False) 
     return Workload(key=workload_key(script), name=source.name, symbols=names, script=script), sizes
 
 
-def check_sizes(func: PrimFunc, sizes: Mapping[Var, int]) -> dict[Var, range]:
-    """Refuses sizes that are past a limit or out of bounds. Returns what `check_bounds` does."""
+def check_sizes(func: PrimFunc, sizes: Mapping[Var, int]) -> None:
+    """Refuses sizes that are past a limit or out of bounds."""
     shapes = {}
     for buffer in buffers(func):
         if any(is_float(dtype_of(extent)) for extent in buffer.shape):
@@ -75,7 +75,7 @@ def check_sizes(func: PrimFunc, sizes: Mapping[Var, int]) -> dict[Var, range]:
         )
     if not count:
         raise BadInput("at this shape the function's loops are empty")
-    return check_bounds(func, sizes)
+    check_bounds(func, sizes)
 
 
 def check_storage(shapes: Mapping[Var, tuple[int, ...]]) -> None:

@@ -7,10 +7,13 @@ from tunery_core.script.allowlist import DTYPES, callee
 
 def declared_symbols(statement: ast.AST, namespace: str) -> list[str]:
     """`m` and `n`, for `m, n = T.int64(), T.var("int32")`."""
+    return [t.id for t, v in assigned_pairs(statement) if isinstance(t, ast.Name) and _declares(v, namespace)]
+
+
+def assigned_pairs(statement: ast.AST) -> list[tuple[ast.expr, ast.expr]]:
     match statement:
         case ast.Assign(targets=[target], value=value):
-            pairs = zip(_items(target), _items(value), strict=False)
-            return [t.id for t, v in pairs if isinstance(t, ast.Name) and _declares(v, namespace)]
+            return list(zip(_items(target), _items(value), strict=False))
     return []
 
 
@@ -24,9 +27,7 @@ def declare_inside(function: ast.FunctionDef, namespace: str, outside: list[str]
     # The parser takes a dimension that is a string for an int32, and refuses an int64 of that name.
     quoted = {node.value for node in ast.walk(function.args) if isinstance(node, ast.Constant)}
     for name in (name for name in declarations if name in quoted):
-        statement = declarations[name]
-        assert isinstance(statement, ast.Assign)
-        for target, value in zip(_items(statement.targets[0]), _items(statement.value), strict=False):
+        for target, value in assigned_pairs(declarations[name]):
             match target, value:
                 case ast.Name(id=declared), ast.Call(func=ast.Attribute() as dtype) if declared == name:
                     dtype.attr = "int32"

@@ -24,6 +24,8 @@ void exit_thread() {
   wait(m, 0);
 }
 
+void stop_kernel(const char* why) { fail(*current, Fault::assertion, 0, format("stops the kernel: %s", why), {}); }
+
 static void resume(Machine& m, u32 number) {
   Thread& thread = m.threads[number];
   spend(m, 6);

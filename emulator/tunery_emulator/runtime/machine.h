@@ -16,7 +16,7 @@ constexpr u32 GROUP_WARPS = 4, MAX_MBARRIERS = 64, CHUNK_BYTES = 16;
 
 // In the order of the kinds in errors.py.
 enum class Fault {
-  none, out_of_bounds, misaligned, race, uninitialised, divergent_barrier, deadlock, bad_launch,
+  none, out_of_bounds, misaligned, race, uninitialised, divergent_barrier, deadlock, bad_launch, assertion,
   unsupported, unsampled, out_of_steps, no_memory
 };
 enum class Space : u8 { unused, local, shared, global };

@@ -27,6 +27,7 @@ from tunery_rules.writing.operations import Axes
 
 # Gives an expression's value at the point at hand.
 At = Callable[[Expr], Expr]
+AtLane = Callable[[Expr, Expr | int], Expr]
 
 
 def extent_of(axes: Axes) -> Expr:
@@ -94,6 +95,7 @@ class Share:
         self._numbers = {var: number for span in spans for var, number in span.numbers.items()}
         self._wide = max(spans, key=lambda span: span.lanes)
         self._fetched: list[tuple[Expr, list[Expr], Expr]] = []
+        self._spans_of: dict[Var, Sequence[Span]] = {}
 
     def registers(self, name: str, dtype: str) -> Expr:
         """One for each point, as the load that reads it."""
@@ -109,9 +111,7 @@ class Share:
         self._code.store(register.source, at(register.indices[0]), at(value))
 
     @contextlib.contextmanager
-    def chunks(
-        self, spans: Sequence[Span] | None = None, inside: bool = True
-    ) -> Iterator[Callable[[Expr, Expr | int], Expr]]:
+    def chunks(self, spans: Sequence[Span] | None = None, inside: bool = True) -> Iterator[AtLane]:
         """Every chunk. Yields a way to get an expression's value at one of its lanes."""
         spans = self.spans if spans is None else spans
         with contextlib.ExitStack() as loops:
@@ -136,10 +136,12 @@ class Share:
         return exprs
 
     def store(self, buffer: Var, indices: Sequence[Expr], register: Expr) -> None:
-        view, run = self._code.view(buffer), self.run(buffer, indices)
+        run = self.run(buffer, indices)
         with self.chunks() as at, self.words(self._wide.lanes, run.width) as lane:
-            index = at(run.index, lane) if run.first is None else at(run.first, 0) + lane // run.repeats
-            self._code.store(view, index, at(register, lane))
+            place = self._element(
+                buffer, indices, run, at, lane if run.first is None else lane // run.repeats
+            )
+            self._code.add(tirx.BufferStore(place.source, at(register, lane), place.indices))
 
     def run(self, buffer: Var, indices: Sequence[Expr]) -> Run:
         code, lane, lanes = self._code, self._wide.lane, self._wide.lanes
@@ -150,6 +152,10 @@ class Share:
         ]
         repeats = offsets.count(0)
         if not repeats or lanes % repeats or offsets != [n // repeats for n in range(lanes)]:
+            return Run(index)
+        # An index from data is checked once for an access, so that must stay within a row.
+        outer = [code.simplify(substitute(place, self._places)) for place in indices[:-1]]
+        if loads(list(indices)) and lane in set(scalars(outer)):
             return Run(index)
         dtype = dtype_of(buffer)
         widest = 1 if dtype == "bool" else VECTOR_BYTES // numpy_dtype(dtype).itemsize
@@ -178,7 +184,11 @@ class Share:
                 return register
         code, wide = self._code, self._wide
         used = set(scalars([*load.indices, *guards]))
-        spans = [span for span in self.spans if span.variables & used]
+        # A register that an index or a guard reads is set only inside its own spans.
+        waits_for = [
+            s for inner in loads([*load.indices, *guards]) for s in self._spans_of.get(inner.source, ())
+        ]
+        spans = [span for span in self.spans if span.variables & used or span in waits_for]
         run = self.run(load.source, load.indices)
         tests = [g if loads(g) else code.simplify(g) for g in substitute(guards, self._places)]
         if wide.lane in set(scalars(tests)):
@@ -191,21 +201,29 @@ class Share:
             if run.first is None:
                 word = scope.enter_context(self.words(words, 1))
                 scope.enter_context(code.when(*at(tests, word)))
-                index = at(run.index, word)
             else:
                 scope.enter_context(code.when(*at(tests, 0)))
                 word = scope.enter_context(self.words(words, run.width))
-                index = at(run.first, 0) + word
             slot = code.simplify(at(register.indices[0], 0)) + word
-            code.store(register.source, slot, tirx.BufferLoad(code.view(load.source), [index]))
+            code.store(register.source, slot, self._element(load.source, load.indices, run, at, word))
         self._fetched.append((load, guards, register))
         return register
+
+    def _element(self, buffer: Var, indices: Sequence[Expr], run: Run, at: AtLane, word: Expr) -> Expr:
+        """An index that comes from data keeps its own axis, against which it is checked."""
+        if not loads(list(indices)):
+            index = at(run.index, word) if run.first is None else at(run.first, 0) + word
+            return tirx.BufferLoad(self._code.view(buffer), [index])
+        lane = word if run.first is None else 0
+        *outer, last = (self._code.simplify(at(index, lane)) for index in indices)
+        return tirx.BufferLoad(buffer, [*outer, last if run.first is None else last + word])
 
     def _registers(self, name: str, dtype: str, spans: Sequence[Span], words: int, word: Expr) -> Expr:
         slot = integer(0)
         for span in (span for span in spans if span.count > 1):
             slot = slot * span.count + span.chunk
         array = self._code.array(name, math.prod(span.count for span in spans) * words, dtype)
+        self._spans_of[array] = spans
         return tirx.BufferLoad(array, [slot * words + word if words > 1 else slot])
 
     @contextlib.contextmanager

@@ -461,7 +461,7 @@ class Driver:
         try:
             emulate(source, Program(launches=(launch,)), arrays, arch)
         except KernelFault as fault:
-            raise Refused("ILLEGAL_ADDRESS", str(fault)) from None
+            raise Refused("ASSERT" if fault.kind == "assertion" else "ILLEGAL_ADDRESS", str(fault)) from None
         except Unsupported as fault:
             raise Refused("ILLEGAL_INSTRUCTION", str(fault)) from None
 

@@ -7,7 +7,7 @@ from tvm import tirx
 
 from tunery_core.evaluate import shape_of
 from tunery_core.ir import Var, dtype_of, find, is_float, loads, numpy_dtype, roles
-from tunery_core.script.bounds import check_bounds, narrow
+from tunery_core.script.bounds import index_ranges, narrow
 from tunery_rules.analysis.function import Analysis
 from tunery_worker.verify.inputs import AMPLE_HEADROOM, Parameter, Recipe
 
@@ -18,7 +18,7 @@ _DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 def recipe_for(analysis: Analysis) -> Recipe:
     func, sizes = analysis.func, analysis.sizes
     seeded, written = roles(func)
-    limits = check_bounds(func, sizes)
+    limits = index_ranges(func, sizes)
     for shift in find(func.body, (tirx.LShift, tirx.RShift)):
         for load in loads(shift.b):
             narrow(limits, load.source, range(8))

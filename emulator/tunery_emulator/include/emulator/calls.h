@@ -62,6 +62,7 @@ struct TensorMap {
 #pragma GCC visibility push(default)
 u32 coordinate(Index index, int axis);
 void exit_thread();
+void stop_kernel(const char* why);
 
 // Arrays are numbered by their declarations in the source.
 void* local_array(int number, const char* name, u64 bytes, const void* contents);

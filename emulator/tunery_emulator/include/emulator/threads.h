@@ -14,6 +14,9 @@ struct Exit {
 };
 }  // namespace emu
 
+EMU_INLINE void __trap() { emu::stop_kernel("a trap"); }
+EMU_INLINE void __assertfail(const char* why, const char*, unsigned, const char*, size_t) { emu::stop_kernel(why); }
+
 EMU_INLINE size_t __cvta_generic_to_shared(const void* pointer) { return emu::shared_address(pointer); }
 
 EMU_INLINE void __syncthreads() { emu::barrier(emu::Tally::none, 0); }

@@ -1,15 +1,16 @@
-"""Screens a loaded result's scripts. `build()` hands them to TVM's parser, which evaluates Python.
+"""Screens a result's scripts, which come from a dump or a server. `build()` hands them to TVM's parser.
 
-A scheduled script may use most of TVMScript, so this is looser than a workload's allow-list. It keeps out
-Python and calls of other programs' functions; only a run could show what the kernel itself computes.
+That evaluates Python. A scheduled script may use most of TVMScript, so this is looser than a workload's
+allow-list. It keeps out Python and calls of other programs' functions; only a run could show what the kernel
+itself computes.
 """
 
 import ast
 import re
 import warnings
 
-from tunery_core.dump.entries import JobEntry
 from tunery_core.errors import BadInput
+from tunery_core.wire import Json
 
 _PLAIN = (
     *(ast.Module, ast.arguments, ast.For, ast.While, ast.With, ast.withitem, ast.If, ast.Assert, ast.Pass),
@@ -27,11 +28,9 @@ _FOREIGN = re.compile(r"call_c?packed|call_kernel|import_(llvm|c)\b|\b(meta_var|
 _HARMLESS = re.compile(r"(?!.*(__|[\w)] *\())[\w .+\-*/%(),:]*", re.ASCII)
 
 
-def screen_result(job: JobEntry) -> None:
-    if job.result is not None:
-        for script in (job.result.script, *(job.result.packing or {}).values()):
-            if cause := _objection(script, on_gpu=job.result.target.get("kind") == "cuda"):
-                raise BadInput(f"result {job.result.id} is no scheduled function: its script {cause}")
+def screen(result: str, script: str, target: Json) -> None:
+    if cause := _objection(script, on_gpu=target.get("kind") == "cuda"):
+        raise BadInput(f"result {result[:80]} is no scheduled function: its script {cause}")
 
 
 def _objection(script: str, on_gpu: bool) -> str | None:

@@ -1,0 +1,1 @@
+"""The native function that checks a call's arguments, for a built kernel and a saved one alike."""

@@ -1,0 +1,95 @@
+"""Puts the checks together as one function of TVM's calling convention, and compiles it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import ir, tirx
+from tvm.tirx.build import codegen_build
+
+from tunery.guard.arguments import POINTER, Arguments, Field, Kind
+from tunery.guard.sizes import Sizes
+from tunery_core.bounds.integers import Widener, int64
+from tunery_core.bounds.stops import in_turn, when
+from tunery_core.ir import Expr, PrimFunc, Stmt, Var, dtype_of, is_float
+from tunery_core.wire import Json
+
+# In a saved library, the function that `main` calls once the checks have passed.
+UNCHECKED = "unchecked"
+_PACKED_CALLING_CONVENTION = 1
+_THIS_MACHINE = {"kind": "llvm"}
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """A workload's function, and a schedule of it that was verified at the sizes `tuned`."""
+
+    func: PrimFunc
+    scheduled: PrimFunc
+    tuned: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Guard:
+    """`written` are the positions of the outputs. With fixed sizes, `definition` may be left out."""
+
+    params: Sequence[Var]
+    written: Sequence[int]
+    definition: Definition | None = None
+
+    @functools.cached_property
+    def number_types(self) -> dict[int, type]:
+        """Python's, for the scalar parameters, by position."""
+        dtypes = {p: dtype_of(param) for p, param in enumerate(self.params) if not tirx.is_buffer_var(param)}
+        return {p: float if is_float(d) else bool if d == "bool" else int for p, d in dtypes.items()}
+
+    def standing_alone(self, places: Sequence[str]) -> Any:
+        """A function that raises, or returns whether there is anything to run."""
+        return self._compiled(places, _THIS_MACHINE, None)["main"]
+
+    def around(self, kernel: Any) -> Any:
+        """A function that goes on to `kernel`, a CPU's function in this process, which must outlive it."""
+        address = tirx.reinterpret(POINTER, tirx.const(kernel.__chandle__(), "uint64"))
+
+        def call(_: Var, *rest: Var) -> Expr:
+            return tirx.call_extern("int32", "TVMFFIFunctionCall", address, *rest)
+
+        return self._compiled(["cpu"], _THIS_MACHINE, call)["main"]
+
+    def for_library(self, place: str, host: Json) -> Any:
+        """A module whose `main` goes on to the function `UNCHECKED`, with which it must be linked."""
+        return self._compiled(
+            [place], host, functools.partial(tirx.call_extern, "int32", f"__tvm_ffi_{UNCHECKED}")
+        )
+
+    def _compiled(self, places: Sequence[str], host: Json, calls: Callable[..., Expr] | None) -> Any:
+        own, given, result = (tirx.Var(name, POINTER) for name in ("own", "given", "result"))
+        params = [own, given, tirx.Var("count", "int32"), result]
+
+        def answer(runs: bool) -> Stmt:
+            zero, steps = tirx.const(0, "int32"), []
+            if calls is None:
+                for field, value in ((Field.KIND, zero + int(Kind.BOOL)), (Field.VALUE, int64(runs))):
+                    steps.append(tirx.Evaluate(tirx.op.tvm_struct_set(result, 0, int(field), value)))
+            elif runs:
+                failed = calls(*params) != zero
+                steps.append(when(failed, tirx.Evaluate(tirx.op.tvm_throw_last_error())))
+            return in_turn(*steps, tirx.Return(zero))
+
+        widen = Widener()
+        arguments = Arguments(self.params, given, widen)
+        steps = [*arguments.of_their_kinds(params[2]), *arguments.of_their_shapes()]
+        steps += [when(arguments.none_to_write(self.written), answer(False))]
+        steps += arguments.in_their_places(places, self.written)
+        if known := self.definition:
+            sizes = Sizes(known.func, widen)
+            steps += [*sizes.none_negative(), when(sizes.nothing_to_do(), answer(False))]
+            steps += [*sizes.within_32_bits(known.scheduled, known.tuned), *sizes.in_bounds()]
+        target = tvm.target.Target(host)
+        attributes = {"calling_conv": _PACKED_CALLING_CONVENTION, "global_symbol": "__tvm_ffi_main"}
+        main = tirx.PrimFunc(params, in_turn(*steps, answer(True)), ir.PrimType("int32"))
+        main = main.with_attrs(attributes | {"target": target, "tirx.is_entry_func": True})
+        _, finish_host, _ = tirx.get_tir_pipeline("s_tir")
+        return codegen_build(finish_host()(ir.IRModule({"main": main})), target)

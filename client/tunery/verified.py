@@ -1,0 +1,61 @@
+"""A result's functions, parsed. They come from a server, so each is screened first."""
+
+import functools
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tunery.coverage import why_a_plan
+from tunery.guard.entry import Definition, Guard
+from tunery.result import Result
+from tunery_core import wire
+from tunery_core.errors import BadInput, Error
+from tunery_core.ir import PrimFunc, find, roles
+from tunery_core.script.keys import workload_key
+from tunery_core.script.parse import parse
+from tunery_core.script.screen import screen
+from tunery_core.versions import tvm_version
+
+
+def scheduled_function(result: wire.Result) -> PrimFunc:
+    screen(result.id, result.script, result.target)
+    return parse(result.script)
+
+
+@dataclass(frozen=True, eq=False)
+class Verified:
+    definition: Definition
+    # What the caller's script calls the parameters.
+    names: list[str]
+
+    @classmethod
+    def of(cls, result: Result) -> "Verified":
+        if result.verified_on is None:
+            raise Error(
+                f"result {result.id} is a plan, so it can't be built or saved; tune it on a GPU, or "
+                f"emulate a smaller shape. It {why_a_plan(result)}"
+            )
+        if result.tvm_version != tvm_version():
+            raise Error(
+                f"result {result.id} was verified with TVM {result.tvm_version}, and this is {tvm_version()}"
+            )
+        if result.definition is None:
+            raise Error(f"result {result.id} has no `definition` to check a call against; upgrade the server")
+        if workload_key(result.definition) != result.workload:
+            raise BadInput(f"the definition of result {result.id} is not that of its workload")
+        screen(result.id, result.definition, {})
+        func, tuned = parse(result.definition), tuple(result.shape.values())
+        return cls(Definition(func, scheduled_function(result), tuned), result.parameters)
+
+    @property
+    def scheduled(self) -> PrimFunc:
+        return self.definition.scheduled
+
+    @property
+    def threaded(self) -> bool:
+        return any(loop.kind == tirx.ForKind.PARALLEL for loop in find(self.scheduled.body, tirx.For))
+
+    @functools.cached_property
+    def guard(self) -> Guard:
+        params, stored = list(self.definition.func.params), roles(self.definition.func)[1]
+        return Guard(params, [p for p, param in enumerate(params) if param in stored], self.definition)

@@ -1,0 +1,180 @@
+"""Finds what data can make go wrong in a statement: an index out of bounds, or a division that traps."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from tvm import ir, s_tir, sym, tirx
+
+from tunery_core.bounds.data import DataFlow, listed
+from tunery_core.bounds.integers import DIVISIONS, INT32_MAX
+from tunery_core.errors import Error
+from tunery_core.ir import Expr, PrimFunc, Stmt, Var, call_name, dtype_of, find, is_float, same, scalars
+
+STATEMENTS = (tirx.BufferStore, tirx.Evaluate, tirx.Bind, tirx.IfThenElse, tirx.For, s_tir.SBlockRealize)
+_SUMS = (tirx.Add, tirx.Sub, tirx.Mul)
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    """`kind` names a Python exception. `template` has a `%lld` for each figure; `summary` has none."""
+
+    happens: Expr
+    kind: str
+    summary: str
+    template: str
+    figures: tuple[Expr, ...] = ()
+
+    def only_if(self, condition: Expr) -> "Fault":
+        return replace(self, happens=tirx.if_then_else(condition, self.happens, tirx.const(False, "bool")))
+
+
+class FaultFinder:
+    def __init__(self, func: PrimFunc, on_gpu: bool) -> None:
+        self._func, self._on_gpu = func, on_gpu
+        self._flow = DataFlow(func)
+        self._positions = {param: position for position, param in enumerate(func.params)}
+        self._analyzer = sym.Analyzer()
+        for size in scalars([list(param.shape) for param in func.params if tirx.is_buffer_var(param)]):
+            self._analyzer.update(size, sym.ConstIntBound(1, INT32_MAX))
+
+    def finds_any(self) -> bool:
+        body = self._func.body
+        places = [list(access.indices) for access in find(body, (ir.TensorLoad, tirx.BufferStore))]
+        ranges = [[loop.min, loop.extent] for loop in find(body, tirx.For)]
+        # This is far quicker than to ask for each statement.
+        may = self._flow.is_data([places, ranges]) or any(map(self._may_trap, find(body, DIVISIONS)))
+        return may and any(map(self.before, find(body, STATEMENTS)))
+
+    def before(self, stmt: Stmt) -> list[Fault]:
+        """Without those of the statements inside it. Each can be tested safely if none before it happens."""
+        if isinstance(stmt, tirx.BufferStore):
+            faults = self._within([stmt.value, *stmt.indices]) + self._of_access(stmt.buffer, stmt.indices)
+        elif isinstance(stmt, tirx.For):
+            ends = [stmt.min, stmt.extent]
+            casts = [cast for end in ends if self._flow.is_data(end) for cast in _widened(end)[1]]
+            faults = self._within(ends) + [self._of_cast(cast) for cast in casts]
+        elif isinstance(stmt, s_tir.SBlockRealize):
+            faults = self._within([stmt.predicate])
+            faults += [fault.only_if(stmt.predicate) for fault in self._within(stmt.iter_values)]
+        else:
+            faults = self._within([stmt.condition if isinstance(stmt, tirx.IfThenElse) else stmt.value])
+        return [f for n, f in enumerate(faults) if not any(same(f.happens, e.happens) for e in faults[:n])]
+
+    def _within(self, exprs: Iterable[Expr]) -> list[Fault]:
+        faults: list[Fault] = []
+        for expr in exprs:
+            if call_name(expr) == "if_then_else":
+                condition, yes, no = expr.args
+                faults += self._within([condition])
+                faults += [fault.only_if(condition) for fault in self._within([yes])]
+                faults += [fault.only_if(tirx.Not(condition)) for fault in self._within([no])]
+                continue
+            faults += self._within(_operands(expr))
+            if isinstance(expr, ir.TensorLoad):
+                faults += self._of_access(expr.source, expr.indices)
+            elif isinstance(expr, DIVISIONS) and self._may_trap(expr):
+                faults += self._of_division(expr)
+        return faults
+
+    def _of_access(self, buffer: Var, indices: Sequence[Expr]) -> list[Fault]:
+        faults, whole = [], self._flow.whole(buffer)
+        for axis, (index, extent) in enumerate(zip(indices, buffer.shape, strict=True)):
+            if not self._flow.is_data(index) or self._is_inside(index, extent):
+                continue
+            if len(whole.shape) > len(buffer.shape):
+                self._require_whole_rows(index, whole)
+            (wide, casts), size, cause = _widened(index), extent.astype("int64"), self._cause(index)
+            position = self._positions.get(whole)
+            place = "an intermediate buffer" if position is None else f"axis {axis} of argument {position}"
+            outside = Fault(
+                _bits(wide) >= size.astype("uint64"),
+                "IndexError",
+                f"{cause} gives an index that is out of bounds for {place}",
+                f"{cause} gives the index %lld, which is out of bounds for {place}, of size %lld",
+                (wide, size),
+            )
+            faults += [*map(self._of_cast, casts), outside]
+        return faults
+
+    def _is_inside(self, index: Expr, extent: Expr) -> bool:
+        """By its form, as a masked or a clamped index is. TVM takes every cast to keep its value."""
+        if dtype_of(index) not in ("int32", "int64") or not all(
+            map(_keeps_its_value, find(index, tirx.Cast))
+        ):
+            return False
+        size = extent.astype(dtype_of(index))
+        return bool(self._analyzer.can_prove(index >= 0) and self._analyzer.can_prove(index < size))
+
+    def _require_whole_rows(self, index: Expr, whole: Var) -> None:
+        """In a flat view, only an index of the first axis is out of bounds just if the sum is."""
+        in_rows = index % math.prod(whole.shape[1:]) == 0
+        if isinstance(index, tirx.Add | tirx.Sub):
+            for term in filter(self._flow.is_data, (index.a, index.b)):
+                self._require_whole_rows(term, whole)
+        elif not self._analyzer.can_prove(in_rows, sym.ProofStrength.SYMBOLIC_BOUND):
+            raise Error(
+                f"this schedule hides an index of {whole.name} in a flat one, where it can't be checked; "
+                "tune the function again"
+            )
+
+    def _of_cast(self, cast: Expr) -> Fault:
+        shifted, cause = _bits(cast.value) + tirx.const(2**31, "uint64"), self._cause(cast)
+        return Fault(
+            shifted >> tirx.const(32, "uint64") != tirx.const(0, "uint64"),
+            "IndexError",
+            f"{cause} gives an index that is out of bounds",
+            f"{cause} gives the index %lld, which is out of bounds",
+            (cast.value,),
+        )
+
+    def _may_trap(self, division: Expr) -> bool:
+        """A GPU's division never does."""
+        if self._on_gpu or is_float(dtype_of(division)) or isinstance(division.b, tirx.IntImm):
+            return False
+        return self._flow.is_data(division.b) or not self._analyzer.can_prove(division.b > 0)
+
+    def _of_division(self, division: Expr) -> list[Fault]:
+        dtype, cause = dtype_of(division), self._cause(division.b)
+        zero, overflow = f"{cause} gives an integer divisor of 0", f"{cause} divides the least {dtype} by -1"
+        faults = [Fault(tirx.EQ(division.b, tirx.const(0, dtype)), "ZeroDivisionError", zero, zero)]
+        if dtype.startswith("int"):
+            least = tirx.const(2**64 + tirx.min_value(dtype).value, "uint64")
+            worst = tirx.And(division.b == tirx.const(-1, dtype), _bits(division.a) == least)
+            faults.append(Fault(worst, "OverflowError", overflow, overflow))
+        return faults
+
+    def _cause(self, value: Expr) -> str:
+        return listed(self._flow.arguments_behind(value))
+
+
+def _bits(value: Expr) -> Expr:
+    """As uint64. TVM would take a plain cast for one that keeps the value, and so drop a test of its sign."""
+    return ~(~value.astype("int64")).astype("uint64")
+
+
+def _keeps_its_value(cast: Expr) -> bool:
+    before, after = dtype_of(cast.value), dtype_of(cast)
+    wider = cast.ty.dtype.bits > cast.value.ty.dtype.bits
+    return wider and not is_float(before) and (after.startswith("int") or before.startswith("uint"))
+
+
+def _widened(index: Expr) -> tuple[Expr, list[Expr]]:
+    """Its sums and products in int64, and the casts among them that may have dropped bits."""
+    if isinstance(index, _SUMS) and dtype_of(index) == "int32":
+        (a, left), (b, right) = _widened(index.a), _widened(index.b)
+        return type(index)(a, b), left + right
+    narrows = isinstance(index, tirx.Cast) and dtype_of(index) == "int32" and "int64" in dtype_of(index.value)
+    return index.astype("int64"), [index] * narrows
+
+
+def _operands(expr: Expr) -> list[Expr]:
+    if isinstance(expr, ir.TensorLoad):
+        return list(expr.indices)
+    if isinstance(expr, ir.Call):
+        return list(expr.args)
+    if isinstance(expr, tirx.Select):
+        return [expr.condition, expr.true_value, expr.false_value]
+    if isinstance(expr, tirx.Cast | tirx.Broadcast):
+        return [expr.value]
+    return [] if isinstance(expr, ir.Var) else [getattr(expr, side) for side in "ab" if hasattr(expr, side)]

@@ -1,0 +1,238 @@
+"""A call is right, or raises: for a built kernel and a saved one alike."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import tvm
+
+import tunery
+from tests.support.fenced import fenced
+from tests.support.indexed import EMBEDDING, HEAD, RANKS, SCALE, F, script
+from tests.support.results import hints_for, loaded, result_for
+from tests.support.samples import ROOT, sample
+from tunery_core.gpus import catalogue_device
+from tunery_core.script.keys import workload_key
+
+A100 = catalogue_device("a100", emulated=True)
+TABLE = np.arange(16 * 32, dtype=F).reshape(16, 32)
+
+
+class Way:
+    def __init__(self, name, folder):
+        self.name, self._folder = name, folder
+        saved = (TypeError, ValueError, IndexError, ArithmeticError)
+        self.error = saved if name == "saved" else tunery.BadInput
+
+    def kernel(self, text, **shape):
+        if self.name == "emulated":
+            return result_for(text, device=A100, **shape).build()
+        result = result_for(text, **shape)
+        return result.build() if self.name == "built" else loaded(result.save(self._folder))
+
+    def refuses(self, cause):
+        return pytest.raises(self.error, match=cause)
+
+
+@pytest.fixture(params=["built", "saved", "emulated"])
+def way(request, tmp_path):
+    return Way(request.param, tmp_path)
+
+
+on_a_cpu = pytest.mark.parametrize("way", ["built", "saved"], indirect=True)
+
+
+def test_a_size_at_which_the_function_leaves_its_arrays_is_refused(way):
+    kernel, x, out = way.kernel(HEAD, n=8), fenced(np.ones(64, F)), fenced(np.zeros(16, F))
+    for n, cause in [
+        (17, r"argument 2 \(n\) is 17: argument 1 \(out\) would be written out of bounds"),
+        (-1, r"argument 2 \(n\) is -1"),
+        (2**32 + 2, r"argument 2 \(n\) is 4294967298, which int32 can't hold"),
+        (2**64 + 2, r"argument 2 \(n\)"),
+        (2.0, r"argument 2 \(n\) must be a number of type int32"),
+    ]:
+        with way.refuses(cause):
+            kernel(x, out, n)
+    for n in (0, np.True_, np.int64(9), 16):
+        kernel(x, out, n)
+        assert out.tolist() == [2] * int(n) + [0] * (16 - int(n))
+
+
+def test_an_array_of_more_than_32_bits_of_elements_is_refused(way):
+    kernel = way.kernel(SCALE, n=8)
+    x, out = (np.lib.stride_tricks.as_strided(fenced(np.ones(2, F)), (2**32 + 2,), (4,)) for _ in "xo")
+    with way.refuses(r"argument 0 \(x\) has more than 2\^31 - 1 elements"):
+        kernel(x, out)
+
+
+def test_an_intermediate_of_more_than_32_bits_of_elements_is_refused(way):
+    kernel, x = way.kernel(RANKS, n=64), np.random.default_rng(0).integers(-99, 99, 100, "int8")
+    kernel(x, out := np.zeros(100, "int32"))
+    greater = (x[:, None] < x).sum(1)
+    assert (out == greater + greater[::-1]).all()
+    for n in (46_341, 65_537):
+        with way.refuses(rf"argument 0 \(x\) has {n} on axis 0: .* would pass 2\^31 - 1 elements"):
+            kernel(np.zeros(n, "int8"), np.zeros(n, "int32"))
+
+
+@pytest.mark.parametrize("index", [16, -1, 2**32 + 2, 2**59, -(2**63)])
+def test_an_index_outside_its_table_is_refused(way, index):
+    kernel, table, out = way.kernel(EMBEDDING, n=4), fenced(TABLE), fenced(np.zeros((3, 32), F))
+    with way.refuses(r"argument 0 \(ids\) gives .*out of bounds"):
+        kernel(np.array([0, index, 15]), table, out)
+    kernel(np.array([15, 0, 7]), table, out)
+    assert (out == TABLE[[15, 0, 7]]).all()
+
+
+@pytest.mark.parametrize(
+    "index", ["ids[i]", 'T.Cast("int32", ids[i]) % 8 - 3', 'T.Cast("int8", ids[i] & 127) * T.int8(2)']
+)
+def test_a_narrow_index_below_zero_is_refused(way, index):
+    arrays = {"ids": ("8", "int8"), "table": ("200", F), "out": ("8", F)}
+    kernel = way.kernel(script(arrays, ("8", "S", f"out[i] = table[{index}]")))
+    with way.refuses(r"argument 0 \(ids\) gives"):
+        kernel(np.full(8, -56, "int8"), fenced(np.ones(200, F), at_end=False), np.zeros(8, F))
+
+
+@on_a_cpu
+def test_an_index_is_refused_from_any_thread(way):
+    kernel, ids = way.kernel(EMBEDDING, n=50_000), np.zeros(50_000, int)
+    for place in (0, -1) * 20:
+        ids[place] = 16
+        with way.refuses(r"argument 0 \(ids\) gives the index 16, .* argument 1 \(table\), of size 16"):
+            kernel(ids, TABLE, np.empty((50_000, 32), F))
+        ids[place] = 0
+
+
+@on_a_cpu
+def test_a_division_that_would_end_the_process_raises(way):
+    arrays = dict.fromkeys(["a", "b", "out"], ("8", "int32"))
+    kernel = way.kernel(script(arrays, ("8", "S", "out[i] = a[i] // b[i]")))
+    a, out = np.full(8, -(2**31), "int32"), np.zeros(8, "int32")
+    for divisor in (0, -1):
+        with way.refuses(r"argument 1 \(b\)"):
+            kernel(a, np.full(8, divisor, "int32"), out)
+    kernel(a, np.full(8, 7, "int32"), out)
+    assert (out == a // 7).all()
+
+
+def test_arrays_of_the_wrong_kind_are_refused(way):
+    kernel, memory = way.kernel(SCALE, n=8), np.ones(32, F)
+    x, out, frozen = memory[:8], memory[8:16], np.broadcast_to(np.ones(8, F), 8)
+    for arguments, cause in [
+        ((x,), "takes 2 arguments"),
+        ((x, memory[7:15]), r"argument 1 \(out\) is an output, and shares memory with argument 0 \(x\)"),
+        ((x, x), "shares memory"),
+        ((x, memory[8:17]), r"argument 1 \(out\) must have the shape \(8,\), not \(9,\)"),
+        ((x, out[None]), r"argument 1 \(out\) must have 1 dimensions"),
+        ((x.astype(float), out), r"argument 0 \(x\) has the wrong dtype: it must be float32, not float64"),
+        ((memory[16::2], out), r"argument 0 \(x\) must be contiguous"),
+        ((np.zeros(33, np.uint8)[1:].view(F), out), r"argument 0 \(x\)"),
+        ((x.astype(">f4"), out), r"argument 0 \(x\) can't be passed"),
+        ((x, frozen), r"argument 1 \(out\) is an output, but is read-only"),
+        (([1.0] * 8, out), r"argument 0 \(x\) must be a NumPy, torch or TVM array"),
+        ((None, out), r"argument 0 \(x\)"),
+        ((torch._neg_view(torch.ones(8)), out), r"argument 0 \(x\) is a negated view"),
+        ((torch.ones(8, device="meta"), out), r"argument 0 \(x\)"),
+    ]:
+        with way.refuses(cause):
+            kernel(*arguments)
+    assert (memory == 1).all()
+    kernel(x[:0], out[:0])
+    kernel(frozen, out)
+    assert (out == 2).all()
+
+
+def test_no_gradient_is_dropped(way):
+    kernel, weights = way.kernel(SCALE, n=8), torch.nn.Parameter(torch.ones(8))
+    for arguments, name in (((weights, torch.zeros(8)), "x"), ((torch.zeros(8), weights), "out")):
+        with way.refuses(rf"\({name}\) needs a gradient"):
+            kernel(*arguments)
+    saved = torch.ones(8)
+    loss = (weights * saved).sum()
+    with torch.no_grad():
+        kernel(weights, saved)
+    assert saved.tolist() == [2] * 8
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        kernel(weights, out := torch.zeros(8))
+    assert out.tolist() == [2] * 8
+
+
+def test_a_library_checks_for_callers_in_any_language(tmp_path):
+    main = tvm.runtime.load_module(str(result_for(HEAD, n=8).save(tmp_path).with_name("libkernel.so")))[
+        "main"
+    ]
+    with pytest.raises(ValueError, match="argument 2 is 24"):
+        main(fenced(np.ones(64, F)), fenced(np.zeros(16, F)), 24)
+
+
+def test_weights_that_were_packed_for_one_result_are_refused_by_another():
+    text = sample("conv2d_f16")
+    packing = {hint["rstep"]: hint for hint in hints_for(text, A100) if hint.get("weight_transform")}
+    results = [
+        result_for(text, hint, A100).model_copy(update={"packing": {1: ""}}) for hint in packing.values()
+    ]
+    first, second = (result.build(packed=True) for result in results[:2])
+    func = results[0].schedule().mod["main"]
+    x, w, out = (np.ones([int(n) for n in p.shape], str(p.dtype)) for p in func.params)
+    with pytest.raises(tunery.BadInput, match=r"argument 1 \(\w+, as this kernel packs it\)"):
+        second(x, first.pack(1, w), out)
+    second(x, results[1].build(packed=True).pack(1, w).copy(), out)
+    assert out.max() == w.size / out.shape[-1]
+
+
+FORKING = """
+import os, signal, sys, time
+import numpy as np
+from tests.support.indexed import SCALE
+from tests.support.results import loaded, result_for
+
+result = result_for(SCALE, n=1 << 20)
+assert "T.parallel" in result.script
+kernel = result.build() if sys.argv[1] == "built" else loaded(result.save(sys.argv[2]))
+x, out = np.ones(1 << 20, "float32"), np.zeros(1 << 20, "float32")
+kernel(x, out)
+for leave, pause in ((sys.exit, 0), (os._exit, 0.1)):
+    # Long enough for the workers to fall asleep.
+    time.sleep(1)
+    if pause:
+        clock = time.monotonic
+        time.monotonic = lambda parent=os.getpid(): clock() + pause * (os.getpid() != parent)
+    if not (child := os.fork()):
+        signal.alarm(30)
+        kernel(out, x)
+        leave(int(x[-1]))
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+kernel(out, x)
+print(int(x[0]))
+"""
+
+
+@on_a_cpu
+def test_a_parallel_kernel_runs_in_a_forked_child(way, tmp_path):
+    """Its second fork seems too slow for the child to take a new pool."""
+    done = subprocess.run(
+        [sys.executable, "-c", FORKING, way.name, tmp_path], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.stdout.split() == ["4", "4", "4"], done.stderr
+
+
+@pytest.mark.parametrize("field", ["script", "definition"])
+def test_no_python_of_a_servers_is_run(field, tmp_path):
+    result = result_for(SCALE, n=8)
+    planted = f"{getattr(result, field)}\n    open({str(tmp_path / 'ran')!r}, 'w')\n"
+    forged = result.model_copy(update={field: planted})
+    rekeyed = forged.model_copy(update={"workload": workload_key(forged.definition)})
+    for use in (
+        forged.build,
+        rekeyed.build,
+        lambda: rekeyed.save(tmp_path),
+        *[forged.schedule] * (field == "script"),
+    ):
+        with pytest.raises(tunery.BadInput, match="result made"):
+            use()
+    assert not (tmp_path / "ran").exists()
