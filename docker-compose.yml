@@ -63,8 +63,16 @@ services:
     <<: *unprivileged
     image: redis:7
     user: redis
-    # It only delivers notices, so it saves nothing.
-    command: [redis-server, --save, "", --requirepass, "${REDIS_PASSWORD:?run deploy/make-env first}"]
+    # It only delivers notices, so it saves nothing. Every account can read a command line, so the
+    # password comes by standard input.
+    command:
+      - sh
+      - -c
+      - |
+        exec redis-server - --save "" "$$@" <<END
+        requirepass $$REDISCLI_AUTH
+        END
+      - sh
     environment:
       REDISCLI_AUTH: ${REDIS_PASSWORD:?run deploy/make-env first}
     read_only: true

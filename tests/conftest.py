@@ -36,6 +36,12 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
+@pytest.fixture
+def own_account(monkeypatch):
+    """For an application that is asked in this process, where no socket tells who is asking."""
+    monkeypatch.setattr("tunery_api.guard.account_of", lambda *_: os.geteuid())
+
+
 @pytest.fixture(scope="session")
 def postgresql_server():
     with servers.postgresql() as url:

@@ -106,6 +106,12 @@ def test_compose_has_no_default_for_a_secret(missing, secrets, tmp_path):
     assert refused.returncode and "run deploy/make-env first" in refused.stderr
 
 
+def test_no_secret_is_on_a_command_line(services, secrets):
+    lines = [[s.get(part) for part in ("command", "entrypoint", "healthcheck")] for s in services.values()]
+    assert not any(secret in str(lines) for secret in secrets.values())
+    assert "--from-literal" not in (ROOT / "docs/deploy.md").read_text()
+
+
 def test_compose_publishes_only_the_api_and_gives_workers_no_token(services, secrets):
     assert [name for name, service in services.items() if "ports" in service] == ["api"]
     (published,) = services["api"]["ports"]
@@ -217,7 +223,13 @@ def urls(services, postgresql_url, tmp_path):
     assert [database.username, database.password, database.path[1:]] == made
     ours = urlsplit(postgresql_url)
     output_of(postgres["healthcheck"]["test"][1:], env={"PGPORT": str(ours.port)})
-    command = [*redis["command"], "--bind", "127.0.0.1", "--port", str(port)]
+    command = [
+        *(word.replace("$$", "$") for word in redis["command"]),
+        "--bind",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
     check = at_port(redis["healthcheck"]["test"][1:], queue.port, port)
     with Container(command, redis["environment"], [check]).running(tmp_path / "redis.log") as until_healthy:
         until_healthy()

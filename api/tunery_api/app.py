@@ -10,9 +10,10 @@ from typing import Any
 import prometheus_client
 from fastapi import FastAPI
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import PlainTextResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse
 
 from tunery_api import admin, routes
+from tunery_api.api_page import API_PAGE
 from tunery_api.bodies import Intake
 from tunery_api.dashboard.site import SECTIONS, add_dashboard
 from tunery_api.dashboard.summarizer import Summarizer
@@ -52,11 +53,22 @@ def create_app(service: Service, closing: Callable[[], bool] = lambda: False) ->
             loop.cancel()
 
     version = importlib.metadata.version("tunery")
-    app = FastAPI(title="Tunery", version=version, lifespan=lifespan, redoc_url=None, responses=DOCUMENTED)
+    app = FastAPI(
+        title="Tunery",
+        version=version,
+        lifespan=lifespan,
+        docs_url=None,
+        redoc_url=None,
+        responses=DOCUMENTED,
+    )
     app.state.service, app.state.watch, app.state.intake = service, Watch(service.db, closing), Intake()
-    app.state.gate, app.state.summarizer = Gate(service.db), Summarizer(service)
+    app.state.gate, app.state.summarizer = Gate(service.db, service.why_unconfined), Summarizer(service)
     app.add_middleware(Guard, gate=app.state.gate, elsewhere=SECTIONS)
     answer_with_problems(app)
+
+    @app.get("/docs", include_in_schema=False)
+    async def api_page() -> HTMLResponse:
+        return HTMLResponse(API_PAGE)
 
     @app.get("/healthz")
     async def is_alive() -> dict[str, str]:

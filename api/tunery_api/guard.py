@@ -1,7 +1,6 @@
 """Who is asking, and whether they may. A route that is not listed as public needs a caller."""
 
-import functools
-import ipaddress
+import os
 from collections.abc import Awaitable, Callable, Collection
 from typing import get_args
 from urllib.parse import urlsplit
@@ -11,10 +10,12 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tunery_api.fresh import Fresh
+from tunery_api.peers import account_of
 from tunery_api.problems import problem_for
 from tunery_api.rates import Rate
 from tunery_core import limits
 from tunery_core.errors import BadInput, Denied, Error, UnknownCaller
+from tunery_core.hosts import is_loopback
 from tunery_core.wire import Role
 from tunery_db import tokens
 from tunery_db.database import Database
@@ -22,13 +23,8 @@ from tunery_db.records import LOCAL, Caller
 
 # They show no data.
 PUBLIC = frozenset({"/docs", "/openapi.json", "/healthz", "/readyz"})
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
+_FROM_PROXIES = ("forwarded", "via", "x-forwarded-", "x-real-ip")
+_ADVICE = "Its owner can make one: tunery token create NAME --role ROLE"
 
 
 def may(caller: Caller, role: Role) -> bool:
@@ -59,8 +55,14 @@ def caller_with(role: Role) -> Callable[[Request], Awaitable[Caller]]:
 class Gate:
     """The tokens and the rates, which the API and the dashboard share."""
 
-    def __init__(self, db: Database) -> None:
-        self.callers = Fresh(functools.partial(tokens.callers, db))
+    def __init__(self, db: Database, why_unconfined: str | None = None) -> None:
+        def callers() -> dict[str, Caller | None]:
+            # The first token may be made while the server runs.
+            if (known := tokens.callers(db)) and why_unconfined:
+                raise Error(f"this server now has tokens, and {why_unconfined}")
+            return known
+
+        self.callers = Fresh(callers)
         self._reads, self._writes = Rate(*limits.READ_RATE), Rate(*limits.WRITE_RATE)
 
     def count(self, caller: Caller, method: str) -> None:
@@ -109,7 +111,7 @@ def by_secret(secret: str, known: dict[str, Caller | None]) -> Caller:
 
 
 def from_this_machine(scope: Scope) -> Caller:
-    """A web page can post to loopback, and can make its own name resolve there; its headers give it away."""
+    """Of the server's own account. A web page or a proxy can reach loopback too; its headers give it away."""
     headers = Headers(scope=scope)
     host = headers.get("host", "")
     try:
@@ -118,6 +120,11 @@ def from_this_machine(scope: Scope) -> Caller:
         name = ""
     if not is_loopback(name) or not is_loopback((scope.get("client") or [""])[0]):
         raise Denied("this server has no tokens, so it answers only on localhost and loopback addresses")
+    # nginx adds no header by default, and speaks HTTP/1.0.
+    if scope["http_version"] == "1.0" or any(name.startswith(_FROM_PROXIES) for name in headers):
+        raise Denied(f"this server has no tokens, so it takes no request through a proxy. {_ADVICE}")
+    if account_of(scope["client"], scope["server"]) != os.geteuid():
+        raise Denied(f"this server has no tokens, so it serves only the account that started it. {_ADVICE}")
     if headers.get("origin", f"http://{host}") != f"http://{host}":
         raise Denied("this server doesn't take requests from other sites' pages")
     return LOCAL

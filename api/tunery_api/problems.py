@@ -21,6 +21,7 @@ from tunery_core.errors import (
     UnknownCaller,
 )
 from tunery_core.wire import Frozen, describe_errors
+from tunery_db.database import DatabaseUnavailable
 
 _STATUS: dict[type[Exception], int] = {
     TooLarge: 413,
@@ -60,6 +61,13 @@ def status_of(error: Exception) -> int:
     return next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
 
 
+def cause_of(error: Exception) -> str:
+    """As much as a caller may know. The server logs the rest."""
+    if isinstance(error, DatabaseUnavailable):
+        return "the database is out of reach; see the server's log"
+    return str(error) if isinstance(error, Error) else "internal error; see the server's log"
+
+
 def problem_for(error: Exception) -> JSONResponse:
     if isinstance(error, RequestValidationError):
         return problem(422, describe_errors(error.errors()))
@@ -71,8 +79,7 @@ def problem_for(error: Exception) -> JSONResponse:
     headers = {"WWW-Authenticate": "Bearer"} if isinstance(error, UnknownCaller) else {}
     if isinstance(error, Unavailable):
         headers["Retry-After"] = str(math.ceil(error.seconds if isinstance(error, TooBusy) else 1))
-    detail = str(error) if isinstance(error, Error) else "internal error; see the server's log"
-    return problem(status, detail, headers=headers)
+    return problem(status, cause_of(error), headers=headers)
 
 
 def answer_with_problems(app: FastAPI) -> None:

@@ -49,20 +49,26 @@ log = logging.getLogger(__name__)
 
 class Service:
     def __init__(self, db: Database, delivery: Delivery) -> None:
-        self.db = db
+        self._db = db
         self.delivery = delivery
         self.reader = Reader()
         # Set where the server runs its own workers, and its machine's GPU can have none.
         self.why_gpu_is_unusable: str | None = None
+        # Set where its children are not wholly confined, and so may run only its own account's scripts.
+        self.why_unconfined: str | None = None
         self._device_at = functools.lru_cache(64)(
             lambda target, emulate, _: self.lookup_device(
                 Question(target=json.loads(target), emulate=emulate)
             )
         )
 
+    @property
+    def db(self) -> Database:
+        return self._db
+
     def close(self) -> None:
         self.reader.close()
-        self.db.close()
+        self._db.close()
 
     def device_for(self, target: Target) -> Device:
         with self.db.read() as connection:

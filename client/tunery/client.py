@@ -80,7 +80,9 @@ class Client:
         found = self._backend.lookup(
             LookupRequest.checked({"scripts": [f.script for f in functions], **fields})
         )
-        results = [one and Result.of(one, f.parameters) for f, one in zip(functions, found, strict=True)]
+        results = [
+            Result.of(one, f.parameters) if one else None for f, one in zip(functions, found, strict=True)
+        ]
         return (
             {f.name: r for f, r in zip(functions, results, strict=True)} if len(functions) > 1 else results[0]
         )

@@ -11,12 +11,13 @@ import uvicorn
 
 from tunery.logs import log_to_stderr
 from tunery_api.app import create_app
-from tunery_api.guard import is_loopback
 from tunery_api.reader import Reader
 from tunery_api.service import Service
 from tunery_core.devices import Device, local_cpu
 from tunery_core.errors import BadInput, Error
+from tunery_core.hosts import is_loopback
 from tunery_core.queue import Delivery, open_delivery
+from tunery_core.sandbox.probe import why_unconfined
 from tunery_core.settings import Settings
 from tunery_core.targets import UnusableGpu, local_devices, local_gpus, why_gpu_is_unusable
 from tunery_db import tokens
@@ -32,13 +33,16 @@ def serve(settings: Settings, host: str, port: int) -> None:
     with contextlib.ExitStack() as stack:
         service = Service(Database(settings.database), open_delivery(settings.redis_url))
         stack.callback(service.close)
-        if settings.admin_token:
-            tokens.adopt_admin(service.db, settings.admin_token)
+        if settings.admin_token and not tokens.adopt_admin(service.db, settings.admin_token):
+            log.warning("TUNERY_ADMIN_TOKEN was revoked or replaced, and no longer works; set a new one")
         if not is_loopback(host) and not tokens.callers(service.db):
             raise BadInput(
                 f"can't listen on {host}: the server runs what it is sent and has no tokens, so it listens "
                 "on loopback only. Make one first: tunery token create NAME --role admin"
             )
+        service.why_unconfined = why_unconfined()
+        if service.why_unconfined and tokens.callers(service.db):
+            raise Error(f"this server has tokens, and {service.why_unconfined}")
         listener = stack.enter_context(_listen(host, port))
         service.delivery.ping()
         if settings.redis_url is None:
@@ -61,6 +65,8 @@ def serve(settings: Settings, host: str, port: int) -> None:
 
 def work(settings: Settings, target: str) -> None:
     log_to_stderr(settings.log_format)
+    if why := why_unconfined():
+        raise Error(f"this worker {why}")
     with contextlib.closing(Reader()) as reader:
         devices = local_devices(target, settings.threads, reader.describe_target)
     delivery = open_delivery(settings.redis_url)

@@ -10,13 +10,15 @@ from tunery.readings import RememberingReader
 from tunery_api.service import Service
 from tunery_core import limits, wire
 from tunery_core.devices import Device, local_cpu, local_instruction_sets
+from tunery_core.dump.entries import Entry, Loaded, LoadRequest
 from tunery_core.errors import BadInput
 from tunery_core.queue import LocalDelivery
-from tunery_core.settings import Settings
+from tunery_core.settings import READINGS, Settings
 from tunery_core.targets import NoGpu, local_devices, local_gpus
 from tunery_core.wire import Job, JobRequest, Target, every_item
 from tunery_db import fleet, jobs, tokens
-from tunery_db.database import Database
+from tunery_db.database import Database, EmptyDatabase, NoDatabase
+from tunery_db.records import LOCAL, Caller
 from tunery_worker.emulation import why_no_emulation
 
 if TYPE_CHECKING:
@@ -28,12 +30,45 @@ class Embedded(Service):
     works_itself = True
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__(Database(settings.database), LocalDelivery())
-        self.reader = RememberingReader(settings.home.expanduser() / "readings")
+        super().__init__(EmptyDatabase(), LocalDelivery())
+        self._url, self._opening = settings.database, threading.Lock()
+        with contextlib.suppress(NoDatabase):
+            self._open(create=False)
+        self.reader = RememberingReader(settings.home.expanduser() / READINGS)
         self._threads = settings.threads
         self._workers: dict[str, Worker] = {}
         self._turn = threading.Lock()
         atexit.register(self.close)
+
+    @property
+    def db(self) -> Database:
+        """An empty one, until something is stored, by this process or another."""
+        with contextlib.suppress(NoDatabase):
+            self._open(create=False)
+        return self._db
+
+    def submit(self, request: JobRequest, caller: Caller = LOCAL) -> Job:
+        if isinstance(self.db, EmptyDatabase):
+            self.check(request)
+            self._open(create=True)
+        return super().submit(request, caller)
+
+    def create_token(self, request: wire.TokenRequest) -> wire.Token:
+        self._open(create=True)
+        return super().create_token(request)
+
+    def load(self, request: LoadRequest) -> Loaded:
+        if not request.check:
+            self._open(create=True)
+        return super().load(request)
+
+    def dump(self, cursor: str | None) -> wire.Page[Entry]:
+        self._open(create=False)
+        return super().dump(cursor)
+
+    def prune(self, request: wire.PruneRequest) -> wire.Pruned:
+        self._open(create=False)
+        return super().prune(request)
 
     def close(self) -> None:
         for worker in self._workers.values():
@@ -100,6 +135,14 @@ class Embedded(Service):
 
     def tokens(self) -> list[wire.Token]:
         return every_item(lambda cursor: tokens.list_tokens(self.db, limits.PAGE_SIZE, cursor))
+
+    def _open(self, create: bool) -> None:
+        with self._opening:
+            if isinstance(self._db, EmptyDatabase):
+                try:
+                    self._db = Database(self._url, create=create)
+                except NoDatabase as absent:
+                    raise NoDatabase(f"{absent}; is TUNERY_HOME or TUNERY_DATABASE_URL right?") from None
 
     def _local_device(self, target: Target) -> Device:
         return local_devices(target, self._threads, self.reader.describe_target)[0]

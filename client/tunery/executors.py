@@ -111,7 +111,7 @@ class OnGpu:
         try:
             launcher.on_host(program, list(map(_on_host, values)), self._guard.written)
         except DeviceError as error:
-            if re.match(r"cuStreamSynchronize: CUDA_ERROR_(ASSERT|LAUNCH_FAILED)", str(error)):
+            if re.search(r"CUDA_ERROR_(ASSERT|LAUNCH_FAILED)", str(error)):
                 raise _stopped(self._code, self._guard, error) from None
             raise
 

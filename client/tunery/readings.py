@@ -10,9 +10,11 @@ from pydantic import ValidationError
 
 from tunery_api.calls import Reading
 from tunery_api.reader import Reader
+from tunery_core.private import shut_others_out
 from tunery_core.script.keys import KEY_VERSION
 from tunery_core.script.source import prepare
 from tunery_core.versions import tvm_version
+from tunery_rules import RULES_VERSION
 
 
 class RememberingReader(Reader):
@@ -21,6 +23,7 @@ class RememberingReader(Reader):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self._folder = folder
+        shut_others_out(folder)
 
     def read(self, script: str, shape: Mapping[str, int] | None, spare_names: bool = False) -> Reading:
         file = self._file(prepare(script).text, shape or {})
@@ -30,10 +33,11 @@ class RememberingReader(Reader):
                 return known
         reading = super().read(script, shape, spare_names)
         with contextlib.suppress(OSError):
-            self._folder.mkdir(parents=True, exist_ok=True)
+            # Only in a home that is there: to read a script makes none.
+            self._folder.mkdir(0o700, exist_ok=True)
             file.write_text(reading.model_dump_json(), "utf-8")
         return reading
 
     def _file(self, text: str, shape: Mapping[str, int]) -> Path:
-        asked = json.dumps([KEY_VERSION, tvm_version(), text, sorted(shape.items())])
+        asked = json.dumps([KEY_VERSION, RULES_VERSION, tvm_version(), text, sorted(shape.items())])
         return self._folder / f"{hashlib.sha256(asked.encode()).hexdigest()}.json"

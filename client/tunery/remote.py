@@ -14,6 +14,7 @@ from tunery_core import limits
 from tunery_core.devices import Device
 from tunery_core.dump.entries import Entry, Loaded, LoadRequest
 from tunery_core.errors import BadInput, Denied, Error, NotFound, TooLarge, Unavailable
+from tunery_core.hosts import is_loopback
 from tunery_core.wire import (
     ExplainRequest,
     Explanation,
@@ -49,15 +50,27 @@ class Remote:
     works_itself = False
 
     def __init__(self, url: str, token: str | None = None) -> None:
+        # httpx would quote the header in its error.
+        if token and not token.strip().isprintable():
+            raise BadInput("the token has a line break or a control character in it")
         headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {token.strip()}"} if token else {}
         )
         try:
             base = httpx.URL(url if "://" in url else f"http://{url}")
+            local = is_loopback(base.host.removesuffix(".")) or base.host in ("0.0.0.0", "::")
+            self._assumes_tls = "://" not in url and not local and bool(token or base.userinfo)
+            base = httpx.URL(f"https://{url}") if self._assumes_tls else base
             # Loading the certificates takes long. Redirects are off, so plain HTTP needs none.
             trusted = base.scheme != "http" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            timeout = httpx.Timeout(300, connect=10)
-            self._http = httpx.Client(base_url=base, headers=headers, timeout=timeout, verify=trusted)
+            self._http = httpx.Client(
+                base_url=base,
+                headers=headers,
+                timeout=httpx.Timeout(300, connect=10),
+                verify=trusted,
+                # With a transport of its own, it uses no proxy.
+                transport=httpx.HTTPTransport(verify=trusted) if local else None,
+            )
         except (httpx.InvalidURL, UnicodeError) as error:
             raise BadInput(f"the server's URL or token is not valid: {error}") from None
         self._shown = str(base.copy_with(userinfo=b""))
@@ -175,7 +188,10 @@ class Remote:
                 # A server that never answered is more likely a typo. A POST that was sent may have counted.
                 repeatable = harmless or isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
                 if not (self._has_answered and repeatable) or time.monotonic() + pause > deadline:
-                    raise Unavailable(f"can't reach the server {self._shown}: {error}") from None
+                    advice = (
+                        "; to send the token without TLS, begin the address with http://" * self._assumes_tls
+                    )
+                    raise Unavailable(f"can't reach the server {self._shown}: {error}{advice}") from None
             else:
                 self._has_answered = True
                 if (asked := response.headers.get("retry-after", "")).isdecimal():

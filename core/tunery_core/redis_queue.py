@@ -25,8 +25,11 @@ class RedisDelivery:
     def __init__(self, url: str) -> None:
         try:
             self._redis = redis.Redis.from_url(url, socket_connect_timeout=3, socket_timeout=10)
-        except ValueError as error:
-            raise BadInput(f"TUNERY_REDIS_URL: {error}") from None
+        except ValueError:
+            # Its own words may quote a part of the password.
+            raise BadInput(
+                "TUNERY_REDIS_URL is not a URL, such as redis://host:6379/0; percent-encode any password"
+            ) from None
 
     def queue(self, name: str) -> Queue:
         return Queue(f"tunery-{name}", connection=self._redis, serializer=JSONSerializer)

@@ -8,6 +8,9 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tunery_core.errors import BadInput
 
+# In the home, the folder of remembered readings of scripts.
+READINGS = "readings"
+
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
@@ -16,10 +19,10 @@ class Settings(BaseSettings):
 
     home: Path = Path("~/.tunery")
     server: str | None = None
-    token: str | None = None
-    database_url: str | None = None
-    redis_url: str | None = None
-    admin_token: str | None = None
+    token: str | None = Field(default=None, repr=False)
+    database_url: str | None = Field(default=None, repr=False)
+    redis_url: str | None = Field(default=None, repr=False)
+    admin_token: str | None = Field(default=None, repr=False)
     log_format: Literal["text", "json"] = "text"
     threads: int | None = Field(default=None, ge=1, le=1024, validation_alias="TVM_NUM_THREADS")
 

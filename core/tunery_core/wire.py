@@ -253,7 +253,7 @@ class Exportable(Frozen):
     """A workload's best on one device, at its largest shape, and what might stand in for it in an export."""
 
     workload: Workload
-    # Its scripts as they were sent.
+    # Its function as senders wrote it.
     spellings: list[str]
     shape: dict[str, int]
     other_shapes: int

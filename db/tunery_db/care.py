@@ -11,8 +11,9 @@ from tunery_db.database import Database, Now
 from tunery_db.jobs import submit
 from tunery_db.ledger import order_of
 from tunery_db.records import Slot, digest
-from tunery_db.results import FASTEST_FIRST, best, in_slot, lock_results
-from tunery_db.tables import bests, jobs, results, trials
+from tunery_db.results import best, lock_results
+from tunery_db.tables import jobs, results, trials
+from tunery_db.withdrawals import strike
 
 _KEPT = 4
 _JOBS_AT_ONCE = 200
@@ -22,6 +23,7 @@ def withdraw(db: Database, result: str, by: str, reason: str, versions: tuple[st
     """Every result of the slot that has the same script goes with it, and that script can't win there again.
 
     The next best result stands in, and a job for these versions of TVM and the rules runs the final again.
+    So does one for each best that has the script at another size or on another device.
     """
     with db.write() as connection:
         row = connection.execute(sa.select(results).where(results.c.id == result)).first()
@@ -29,38 +31,28 @@ def withdraw(db: Database, result: str, by: str, reason: str, versions: tuple[st
             raise NotFound(f"there is no result {result[:80]}")
         slot = Slot.of(row)
         lock_results(connection, slot.workload)
-        origin = sa.select(jobs.c.id, jobs.c.searched).where(jobs.c.result == result, ~jobs.c.cached)
-        first, searched = connection.execute(origin.where(slot.matches(jobs))).one()
-        order = order_of(connection, first)
-        strike(connection, slot, row.script, f"withdrawn by {by}: {reason}")
-    # One more trial than before, in case the withdrawn one was the only one.
-    budget = min((searched or 0) + 1, limits.TRIALS)
-    again = replace(order, trials=budget, seconds=None, hints=None, retune=False, sender=by)
-    job = submit(db, replace(again, tvm_version=versions[0], rules_version=versions[1]))
-    return Withdrawal(best=best(db, slot, order.workload.symbols), job=job)
-
-
-def strike(connection: sa.Connection, slot: Slot, script: str, note: str) -> int:
-    """Marks the slot's results that have this script as withdrawn, under `lock_results`. Returns how many."""
-    same = in_slot(results, slot), results.c.withdrawn.is_(None), results.c.script == script
-    marked = results.update().where(*same).values(withdrawn=note).returning(results.c.id)
-    if gone := connection.execute(marked).scalars().all():
-        emptied = bests.delete().where(in_slot(bests, slot), bests.c.result.in_(gone))
-        for pack in connection.execute(emptied.returning(bests.c.pack)).scalars().all():
-            find_heir(connection, replace(slot, pack=pack))
-        # No earlier search counts as done. Only ended jobs are touched, which no worker locks.
-        done = in_slot(jobs, slot), jobs.c.searched.is_not(None)
-        connection.execute(jobs.update().where(*done).values(searched=None))
-    return len(gone)
-
-
-def find_heir(connection: sa.Connection, slot: Slot) -> None:
-    """Where the slot has no best, its fastest sound result becomes that."""
-    fits = sa.true() if slot.pack else results.c.packing.is_(None)
-    vacant = ~sa.exists().where(slot.matches(bests))
-    left = sa.select(results.c.id).where(in_slot(results, slot), results.c.withdrawn.is_(None), fits, vacant)
-    if heir := connection.execute(left.order_by(*FASTEST_FIRST).limit(1)).scalar():
-        connection.execute(bests.insert().values(**slot.columns(), result=heir))
+        twins = jobs.c.result.in_(
+            sa.select(results.c.id).where(results.c.script == row.script, results.c.workload == row.workload)
+        )
+        made = sa.select(jobs.c.result, jobs.c.id, jobs.c.searched).where(
+            jobs.c.workload == row.workload, twins, ~jobs.c.cached
+        )
+        origins = {origin.result: origin for origin in connection.execute(made)}
+        _, unseated = strike(connection, slot, row.script, f"withdrawn by {by}: {reason}")
+        searches = [
+            (order_of(connection, origins[one].id), origins[one].searched) for one in (result, *unseated)
+        ]
+    queued = []
+    for order, searched in searches:
+        # One more trial than before, in case the withdrawn one was the only one.
+        again = replace(order, trials=min((searched or 0) + 1, limits.TRIALS), seconds=None, hints=None)
+        queued.append(
+            submit(
+                db,
+                replace(again, retune=False, sender=by, tvm_version=versions[0], rules_version=versions[1]),
+            )
+        )
+    return Withdrawal(best=best(db, slot, searches[0][0].workload.symbols), job=queued[0])
 
 
 def prune(db: Database, older_than_days: float) -> int:

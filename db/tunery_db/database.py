@@ -13,7 +13,10 @@ import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.expression import FunctionElement
 
-from tunery_core.errors import BadInput, Unavailable
+from tunery_core.errors import BadInput, NotFound, Unavailable
+from tunery_core.private import private, shut_others_out
+from tunery_core.settings import READINGS
+from tunery_db.tables import metadata
 
 if TYPE_CHECKING:
     from sqlalchemy.dialects import postgresql, sqlite
@@ -38,25 +41,33 @@ def _postgresql_now(*_: Any, **__: Any) -> str:
     return "CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
 
 
-class Database:
-    """It keeps at most `connections` open to PostgreSQL, and opens new ones after a restart."""
+class NoDatabase(NotFound):
+    """Nothing has been stored there."""
 
-    def __init__(self, url: str, connections: int = 10) -> None:
-        try:
-            parsed = sa.make_url(url)
-        except (sa.exc.ArgumentError, ValueError):
-            raise BadInput(
-                "TUNERY_DATABASE_URL is not a URL, such as postgresql://user@host/tunery"
-            ) from None
+
+class DatabaseUnavailable(Unavailable):
+    """Its message has the database's address, which is not for a server's callers."""
+
+
+class Database:
+    """It keeps at most `connections` open to PostgreSQL, and opens new ones after a restart.
+
+    Without `create`, it raises NoDatabase where it would make the file or the tables.
+    """
+
+    def __init__(self, url: str, connections: int = 10, create: bool = True) -> None:
+        parsed = _parsed(url)
         self._compiled: dict[sa.Select[Any], tuple[str, Any]] = {}
-        self._shown = parsed.render_as_string(hide_password=True)
+        # The query may hold a password too.
+        shown = {key: parsed.query[key] for key in ("host", "port") if key in parsed.query}
+        self._shown = parsed.set(query=shown).render_as_string(hide_password=True)
         if parsed.get_backend_name() in ("postgresql", "postgres"):
             self.engine = _postgresql_engine(parsed, connections)
-            self._migrate()
+            self._migrate(create)
         elif parsed.get_backend_name() == "sqlite" and parsed.database not in (None, "", ":memory:"):
             self.engine = _sqlite_engine(parsed)
-            with self._opening(Path(str(parsed.database))):
-                self._migrate()
+            with self._opening(Path(str(parsed.database)), create):
+                self._migrate(create)
         else:
             raise BadInput(f"TUNERY_DATABASE_URL must name PostgreSQL or a SQLite file, not {self._shown}")
 
@@ -98,29 +109,60 @@ class Database:
     def close(self) -> None:
         self.engine.dispose()
 
-    def _migrate(self) -> None:
+    def _migrate(self, create: bool) -> None:
         with self.read() as connection:
-            if _revisions(connection) == [newest_revision()]:
-                return
+            revisions = _revisions(connection)
+        if revisions == [newest_revision()]:
+            return
+        if not revisions and not create:
+            self.close()
+            raise NoDatabase(f"the database {self._shown} holds nothing of Tunery's")
         # Imported here, since Alembic is slow to import and the schema is nearly always current.
         from tunery_db.migrations import upgrade
 
+        # What a migration deletes must leave SQLite's files too, and so must what earlier releases deleted.
+        erases = self.engine.name == "sqlite" and bool(revisions) and revisions[0] < newest_revision()
+        if erases:
+            self._outside_a_transaction("VACUUM")
         with self.write() as connection:
             if self.engine.name == "postgresql":
                 connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '10min'")
                 connection.execute(
                     sa.select(sa.func.pg_advisory_xact_lock(sa.func.hashtext("tunery schema")))
                 )
+            else:
+                connection.exec_driver_sql("PRAGMA secure_delete = ON")
             upgrade(connection)
+        if erases:
+            self._outside_a_transaction("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def _outside_a_transaction(self, statement: str) -> None:
+        try:
+            with contextlib.closing(self.engine.raw_connection()) as pooled:
+                pooled.cursor().execute(statement)
+        except self.engine.dialect.loaded_dbapi.Error as error:
+            raise self._unavailable(error) from None
 
     @contextlib.contextmanager
-    def _opening(self, path: Path) -> Iterator[None]:
+    def _opening(self, path: Path, create: bool) -> Iterator[None]:
         """SQLite doesn't wait its turn when two processes switch a new file to WAL."""
+        files = [path.with_name(path.name + ending) for ending in ("", "-wal", "-shm", ".lock")]
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            lock = path.with_name(path.name + ".lock").open("a")
+            if not create and not path.exists():
+                raise NoDatabase(f"there is no database {path}")
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            lock = open(files[-1], "a", opener=private)  # noqa: SIM115
+            if not path.exists():
+                # SQLite gives its other files this one's mode.
+                path.touch(0o600)
+            # A folder that holds other things too is not Tunery's to shut.
+            own = {*(file.name for file in files), READINGS} >= {
+                found.name for found in path.parent.glob("*")
+            }
         except OSError as error:
-            raise Unavailable(f"can't open the database {self._shown}: {error}") from None
+            raise DatabaseUnavailable(f"can't open the database {self._shown}: {error}") from None
+        for shut in [*files, *[path.parent] * (own or path.parent.name == ".tunery")]:
+            shut_others_out(shut)
         with lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
@@ -132,12 +174,38 @@ class Database:
         except (sa.exc.IntegrityError, sa.exc.DataError, sa.exc.ProgrammingError):
             raise
         except sa.exc.TimeoutError:
-            raise Unavailable(f"every connection to the database {self._shown} is busy") from None
+            raise DatabaseUnavailable(f"every connection to the database {self._shown} is busy") from None
         except sa.exc.DBAPIError as error:
             raise self._unavailable(error.orig) from None
 
     def _unavailable(self, cause: BaseException | None) -> Unavailable:
-        return Unavailable(f"can't use the database {self._shown}: {' '.join(str(cause).split())}")
+        return DatabaseUnavailable(f"can't use the database {self._shown}: {' '.join(str(cause).split())}")
+
+
+class EmptyDatabase(Database):
+    """Stands for one that has not been made, so that looking there makes none."""
+
+    def __init__(self) -> None:
+        self._compiled, self._shown = {}, "in memory"
+        self.engine = sa.create_engine(
+            "sqlite://", poolclass=sa.QueuePool, connect_args={"check_same_thread": False}
+        )
+
+        @sa.event.listens_for(self.engine, "connect")
+        def add_tables(connection: Any, _: Any) -> None:
+            for table in metadata.tables.values():
+                connection.execute(str(sa.schema.CreateTable(table).compile(dialect=self.engine.dialect)))
+
+
+def _parsed(url: str) -> sa.URL:
+    """No error quotes it: the password may lie anywhere in a URL that is malformed."""
+    with contextlib.suppress(sa.exc.ArgumentError, ValueError):
+        parsed = sa.make_url(url)
+        if parsed.get_backend_name() == "sqlite" or "@" not in f"{parsed.host}{parsed.database}":
+            return parsed
+    raise BadInput(
+        "TUNERY_DATABASE_URL is not a URL, such as postgresql://user@host/tunery; percent-encode any password"
+    )
 
 
 def newest_revision() -> str:

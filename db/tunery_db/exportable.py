@@ -8,7 +8,7 @@ from tunery_core.wire import Exportable, Json, Page, Workload
 from tunery_db.database import Database
 from tunery_db.paging import page
 from tunery_db.records import Slot, digest
-from tunery_db.results import in_slot, read_result
+from tunery_db.results import SERVED, in_slot, read_result
 from tunery_db.spellings import spellings_of
 from tunery_db.tables import bests, jobs, results, trials, workloads
 
@@ -47,9 +47,9 @@ def list_exportable(
 
 
 def _fastest_traced(connection: sa.Connection, slot: Slot) -> str | None:
-    sound = results.c.withdrawn.is_(None), results.c.verified_on == "device", results.c.trace.is_not(None)
+    sound = SERVED, results.c.verified_on == "device", results.c.trace.is_not(None)
     query = sa.select(results.c.id).where(in_slot(results, slot), *sound)
-    return connection.execute(query.order_by(results.c.latency_ms).limit(1)).scalar()
+    return connection.execute(query.order_by(results.c.loaded, results.c.latency_ms).limit(1)).scalar()
 
 
 def _passed(connection: sa.Connection, slot: Slot, rules_version: int) -> list[Json]:
@@ -62,6 +62,6 @@ def _passed(connection: sa.Connection, slot: Slot, rules_version: int) -> list[J
 def _compared(connection: sa.Connection, slot: Slot) -> list[Json]:
     query = sa.select(jobs.c.hints).join(results, results.c.id == jobs.c.result)
     query = query.where(in_slot(jobs, slot), jobs.c.hints.is_not(None))
-    query = query.where(results.c.trace.is_not(None), results.c.withdrawn.is_(None))
+    query = query.where(results.c.trace.is_not(None), SERVED)
     given = connection.execute(query.order_by(jobs.c.number.desc()).limit(8)).scalars()
     return [hint for hints in given for hint in hints[:_HINTS]]

@@ -12,7 +12,7 @@ from tunery_db.database import Database, Now
 from tunery_db.fleet import add_device, why_stalled
 from tunery_db.paging import page, where_given
 from tunery_db.records import LOCAL, Caller, Order, Slot, TaskKind, digest, moment, new_id
-from tunery_db.results import read_result
+from tunery_db.results import WHY_UNSERVED, read_result
 from tunery_db.tables import bests, calls, jobs, results, tasks, trials, workloads
 
 _of_job = trials.c.job == jobs.c.id
@@ -20,7 +20,7 @@ _JOBS = sa.select(
     jobs,
     sa.select(sa.func.count()).where(_of_job).scalar_subquery().label("trials_done"),
     sa.select(sa.func.min(trials.c.latency_ms)).where(_of_job).scalar_subquery().label("leading_ms"),
-    sa.select(results.c.withdrawn).where(results.c.id == jobs.c.result).scalar_subquery().label("withdrawn"),
+    sa.select(WHY_UNSERVED).where(results.c.id == jobs.c.result).scalar_subquery().label("unserved"),
 )
 
 
@@ -163,10 +163,10 @@ def _job(connection: sa.Connection, row: Any) -> Job:
             **row._mapping,
             "shape": dict(zip(row.symbols, Slot.of(row).sizes, strict=True)),
             "trials_done": row.trials_done + (row.pruned or 0),
-            "error": f"its result was {row.withdrawn}" if row.withdrawn else row.error,
+            "error": f"its result was {row.unserved}" if row.unserved else row.error,
             "stalled": stalled,
             "best": read_result(connection, row.result, row.symbols)
-            if row.result and not row.withdrawn
+            if row.result and not row.unserved
             else None,
             "created_at": moment(row.created_at),
         }

@@ -17,7 +17,7 @@ from tunery_core.devices import EMULATED, Device
 from tunery_core.errors import Error
 from tunery_core.queue import queue_of
 from tunery_core.wire import Candidate, Workload
-from tunery_db import results
+from tunery_db import results, withdrawals
 from tunery_db.database import Database, Now
 from tunery_db.jobs import add_task, end
 from tunery_db.records import Build, Order, Outcome, Slot, Task, Winner, digest
@@ -150,6 +150,20 @@ class Ledger:
         with self._holding(task) as connection:
             connection.execute(trials.update().where(trials.c.id == trial).values(asdict(outcome)))
 
+    def withdraw(self, task: Task, script: str, cause: str) -> None:
+        """For a script that gave a wrong result. Any stored result that has it goes."""
+        with self._holding(task) as connection:
+            results.lock_results(connection, task.order.workload.key)
+            note = f"withdrawn by job {task.job}, whose checks it failed: {cause}"
+            withdrawals.strike_every_size(connection, task.order.slot, script, note)
+
+    def set_aside(self, task: Task, result: str, cause: str) -> None:
+        """For a stored result that could not be checked, for which this machine may be to blame."""
+        with self._holding(task) as connection:
+            results.lock_results(connection, task.order.workload.key)
+            note = f"set aside by job {task.job} until it passes the checks again: {cause}"
+            withdrawals.set_aside(connection, task.order.slot, result, note)
+
     def finish_plan(self, task: Task, batches: Sequence[Sequence[Candidate]], trials_total: int) -> None:
         """Queues the next round or, with no batches, the final."""
         with self._holding(task) as connection:
@@ -176,7 +190,10 @@ class Ledger:
         """`rival` is the standing best that was in the final."""
         with self._holding(task) as connection:
             results.lock_results(connection, task.order.workload.key)
-            if winner.script in results.withdrawn_scripts(connection, task.order.slot):
+            twins = withdrawals.withdrawn_twins(connection, task.order.workload.key, winner.script)
+            if twins.keys() - set(winner.cleared or ()) or winner.script in withdrawals.withdrawn_scripts(
+                connection, task.order.slot
+            ):
                 raise LeaseLost(f"the winner of job {task.job} was withdrawn during its final")
             result = results.store_result(connection, task.order, winner)
             if is_best:

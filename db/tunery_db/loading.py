@@ -9,12 +9,12 @@ import sqlalchemy as sa
 from tunery_core.dump.entries import DeviceEntry, Entry, JobEntry, Loaded, TrialEntry, WorkloadEntry
 from tunery_core.errors import BadInput
 from tunery_db import spellings, summaries
-from tunery_db.care import find_heir, strike
 from tunery_db.database import Database
 from tunery_db.fleet import add_device
 from tunery_db.records import Slot, digest
-from tunery_db.results import lock_results, promote
+from tunery_db.results import SERVED, fastest_of, lock_results, promote
 from tunery_db.tables import bests, devices, jobs, results, trials, workloads
+from tunery_db.withdrawals import find_heir, reopen_searches, set_twins_aside, strike, withdrawn_scripts
 
 
 def stored_script(db: Database, key: str) -> str | None:
@@ -58,17 +58,13 @@ def _load_job(db: Database, job: JobEntry) -> Loaded:
         lock_results(connection, job.workload)
         loaded = Loaded()
         if job.result and job.result.withdrawn:
-            loaded += Loaded(withdrawals=strike(connection, slot, job.result.script, job.result.withdrawn))
+            loaded += Loaded(withdrawals=strike(connection, slot, job.result.script, job.result.withdrawn)[0])
         # Only a job that is new competes for a best, so an old dump can't undo a later final.
         if connection.execute(sa.select(jobs.c.id).where(jobs.c.id == job.id)).first():
             return loaded
         row = job.model_dump(exclude={"kind", "result"}) | slot.columns()
-        if job.result:
-            withdrawn = job.result.withdrawn or _withdrawal(connection, slot, job.result.script)
-            loaded += _load_result(db, connection, slot, job, withdrawn)
-            row |= {"result": job.result.id, "searched": None if withdrawn else job.searched}
         connection.execute(jobs.insert().values(**row, payer=job.sender, cached=False, callers=0))
-        return loaded + Loaded(jobs=1)
+        return loaded + Loaded(jobs=1) + (_load_result(db, connection, slot, job) if job.result else Loaded())
 
 
 def _check_references(connection: sa.Connection, job: JobEntry) -> None:
@@ -81,30 +77,35 @@ def _check_references(connection: sa.Connection, job: JobEntry) -> None:
         raise BadInput(f"job {job.id} is for a device that no entry before it describes")
 
 
-def _withdrawal(connection: sa.Connection, slot: Slot, script: str) -> str | None:
-    """Under any version of TVM."""
-    alike = (results.c[column] == slot.columns()[column] for column in ("workload", "sizes", "device"))
-    struck = sa.select(sa.func.min(results.c.withdrawn)).where(*alike, results.c.script == script)
-    return connection.execute(struck).scalar()
-
-
-def _load_result(
-    db: Database, connection: sa.Connection, slot: Slot, job: JobEntry, withdrawn: str | None
-) -> Loaded:
+def _load_result(db: Database, connection: sa.Connection, slot: Slot, job: JobEntry) -> Loaded:
     result = job.result
     assert result is not None
+    withdrawn = result.withdrawn or withdrawn_scripts(connection, slot).get(result.script)
     row = result.model_dump(exclude={"best"}) | slot.columns()
-    row |= {"withdrawn": withdrawn, "rules_version": job.rules_version}
+    row |= {"withdrawn": withdrawn, "rules_version": job.rules_version, "loaded": True}
     insert = db.insert(results).values(row).on_conflict_do_nothing().returning(results.c.id)
     if not connection.execute(insert).first():
         raise BadInput(f"the result of job {job.id} has the id of another job's")
+    set_twins_aside(connection, slot.workload, result.script)
+    served = connection.execute(sa.select(SERVED).where(results.c.id == result.id)).scalar_one()
+    ended = {"result": result.id, "searched": job.searched if served else None}
+    connection.execute(jobs.update().where(jobs.c.id == job.id).values(ended))
     for place in (replace(slot, pack=pack) for pack in result.best):
-        if withdrawn:
+        if not served:
             find_heir(connection, place)
-        else:
+        elif (own := _own_best(connection, place)) is None:
             promote(db, connection, place, result.id, None)
+        elif fastest_of(connection, [own, result.id]) == result.id:
+            # The next `tune` then puts it through a final here.
+            reopen_searches(connection, slot)
     won = sa.select(bests.c.result).where(bests.c.workload == slot.workload, bests.c.result == result.id)
     return Loaded(results=1, bests=connection.execute(won).first() is not None)
+
+
+def _own_best(connection: sa.Connection, slot: Slot) -> str | None:
+    """The best, if it was verified here."""
+    query = sa.select(results.c.id).join(bests, bests.c.result == results.c.id).where(slot.matches(bests))
+    return connection.execute(query.where(~results.c.loaded, results.c.verified_on.is_not(None))).scalar()
 
 
 def _load_trials(db: Database, entries: list[TrialEntry]) -> Loaded:

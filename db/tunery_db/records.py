@@ -138,3 +138,5 @@ class Winner:
     packing: dict[int, str] | None = None
     coverage: float | None = 1.0
     why_unchecked: str | None = None
+    # The withdrawn results of the same script, at whose sizes it was checked too.
+    cleared: list[str] | None = None

@@ -19,6 +19,8 @@ _BEST = _RESULTS.join(bests, bests.c.result == results.c.id).where(
     *(column == sa.bindparam(column.name) for column in bests.primary_key)
 )
 _RESULT = _RESULTS.where(results.c.id == sa.bindparam("id"))
+WHY_UNSERVED = sa.func.coalesce(results.c.withdrawn, results.c.set_aside)
+SERVED = WHY_UNSERVED.is_(None)
 # A plan comes after all that was checked.
 FASTEST_FIRST = results.c.verified_on.is_(None), results.c.latency_ms, results.c.estimated_ms.nulls_last()
 
@@ -58,11 +60,17 @@ def in_slot(table: sa.Table, slot: Slot) -> sa.ColumnElement[bool]:
     )
 
 
-def withdrawn_scripts(connection: sa.Connection, slot: Slot) -> set[str]:
-    """Under any version of TVM."""
-    alike = (results.c[column] == slot.columns()[column] for column in ("workload", "sizes", "device"))
-    query = sa.select(results.c.script).where(*alike, results.c.withdrawn.is_not(None))
-    return set(connection.execute(query).scalars())
+def challenger(db: Database, slot: Slot, symbols: Sequence[str]) -> Result | None:
+    """The fastest result that was loaded or set aside, if it is ahead of the best: it needs a final here."""
+    fits = sa.true() if slot.pack else results.c.packing.is_(None)
+    waits = results.c.withdrawn.is_(None) & (results.c.loaded | results.c.set_aside.is_not(None))
+    standing = sa.select(bests.c.result).where(slot.matches(bests)).scalar_subquery()
+    query = sa.select(results.c.id, standing).where(
+        in_slot(results, slot), fits, waits | (results.c.id == standing)
+    )
+    with db.read() as connection:
+        first = connection.execute(query.order_by(*FASTEST_FIRST).limit(1)).first()
+        return read_result(connection, first[0], symbols) if first and first[0] != first[1] else None
 
 
 def lock_results(connection: sa.Connection, workload: str) -> None:
@@ -96,10 +104,13 @@ def promote(db: Database, connection: sa.Connection, slot: Slot, result: str, ri
     standing = connection.execute(
         sa.select(bests.c.result).where(slot.matches(bests)).with_for_update()
     ).scalar_one()
-    both = sa.select(results.c.id).where(results.c.id.in_([result, standing]))
-    faster = both.order_by(*FASTEST_FIRST)
-    if standing == rival or connection.execute(faster).scalars().first() == result:
+    if standing == rival or fastest_of(connection, [result, standing]) == result:
         connection.execute(bests.update().where(slot.matches(bests)).values(result=result))
+
+
+def fastest_of(connection: sa.Connection, among: Sequence[str]) -> str | None:
+    query = sa.select(results.c.id).where(results.c.id.in_(among))
+    return connection.execute(query.order_by(*FASTEST_FIRST)).scalars().first()
 
 
 def list_trials(db: Database, job: str, status: str | None, limit: int, cursor: str | None) -> Page[Trial]:

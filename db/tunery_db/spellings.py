@@ -5,9 +5,20 @@ from collections.abc import Iterable
 import sqlalchemy as sa
 
 from tunery_core import limits
+from tunery_core.errors import BadInput
+from tunery_core.script.functions import functions_of
 from tunery_db.database import Database
 from tunery_db.records import digest
 from tunery_db.tables import spellings
+
+
+def cleaned(script: str) -> str | None:
+    """Its function, and nothing else of the file. None if it doesn't have just one."""
+    try:
+        functions = functions_of(script)
+    except BadInput:
+        return None
+    return functions[0].script if len(functions) == 1 else None
 
 
 def remember(db: Database, workload: str, scripts: Iterable[str], make_room: bool = False) -> None:
@@ -15,9 +26,8 @@ def remember(db: Database, workload: str, scripts: Iterable[str], make_room: boo
     with db.read() as connection:
         query = sa.select(spellings.c.digest).where(spellings.c.workload == workload)
         known = set(connection.execute(query).scalars())
-    # A comment may hold half of a surrogate pair, which no database stores.
-    storable = (script.encode(errors="replace").decode() for script in scripts)
-    rows = [{"workload": workload, "digest": digest(script), "script": script} for script in storable]
+    kept = dict.fromkeys(filter(None, (cleaned(script) for script in scripts if digest(script) not in known)))
+    rows = [{"workload": workload, "digest": digest(script), "script": script} for script in kept]
     new = [row for row in rows if row["digest"] not in known]
     surplus = max(0, len(known) + len(new) - limits.SPELLINGS)
     if new := new if make_room else new[: max(0, len(new) - surplus)]:

@@ -16,6 +16,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
     text,
 )
 
@@ -108,8 +109,13 @@ results = Table(
     Column("packing", _Json),
     _required("rules_version", Integer),
     _required("created_at", Double),
-    # By whom, and why. It is the one column that may change.
+    # It came in a dump, so it has not been verified here.
+    Column("loaded", Boolean, nullable=False, server_default=false()),
+    # The ids of the withdrawn results of the same script, at whose sizes too it has passed the checks.
+    Column("cleared", _Json),
+    # By whom, and why; and why it must pass a final again. Only these two columns may change.
     Column("withdrawn", Text),
+    Column("set_aside", Text),
     Index("ix_results_slot", "workload", "sizes", "device"),
 )
 
@@ -213,6 +219,8 @@ tokens = Table(
     Column("digest", Text, nullable=False, unique=True),
     _required("created_at", Double),
     Column("revoked_at", Double),
+    # Whether it is, or was, a server's TUNERY_ADMIN_TOKEN. Null where that may be so.
+    Column("configured", Boolean),
 )
 
 # Browsers that have signed in. Each is only as good as its token.

@@ -30,15 +30,28 @@ def create(db: Database, request: TokenRequest) -> Token:
         return _token(connection.execute(insert).one()).model_copy(update={"secret": secret})
 
 
-def adopt_admin(db: Database, secret: str) -> None:
-    """For a first token that comes from a deployment's own secrets. Once revoked, it stays so."""
+def adopt_admin(db: Database, secret: str) -> bool:
+    """For a token from a deployment's own secrets. It revokes the one that it replaces.
+
+    Once revoked it stays so, and revokes no other. Returns whether it is valid.
+    """
     if len(secret := secret.strip()) < _SHORTEST or not secret.isascii() or not secret.isprintable():
         raise BadInput(
             f"TUNERY_ADMIN_TOKEN needs {_SHORTEST} random letters and digits: openssl rand -hex 32"
         )
     row = _row(TokenRequest(name="admin", role="admin"), secret)
+    own, others = tokens.c.digest == row["digest"], tokens.c.digest != row["digest"]
     with db.write() as connection:
         connection.execute(db.insert(tokens).values(row).on_conflict_do_nothing())
+        marked = tokens.update().where(own).values(configured=True)
+        since, revoked = connection.execute(marked.returning(tokens.c.created_at, tokens.c.revoked_at)).one()
+        if revoked is None:
+            # One of unknown origin that is younger than this one can't have been replaced by it.
+            replaced = sa.func.coalesce(tokens.c.configured, tokens.c.created_at <= since)
+            live = others, tokens.c.revoked_at.is_(None)
+            connection.execute(tokens.update().where(*live, replaced).values(revoked_at=Now()))
+            connection.execute(tokens.update().where(tokens.c.configured.is_(None)).values(configured=False))
+    return revoked is None
 
 
 def callers(db: Database) -> dict[str, Caller | None]:
@@ -82,7 +95,8 @@ def close_session(db: Database, secret: str) -> None:
 
 
 def _row(request: TokenRequest, secret: str) -> dict[str, Any]:
-    return {**request.model_dump(), "id": new_id(), "digest": digest_of(secret), "created_at": Now()}
+    made = {"id": new_id(), "digest": digest_of(secret), "created_at": Now(), "configured": False}
+    return request.model_dump() | made
 
 
 def _token(row: Any) -> Token:

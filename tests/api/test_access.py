@@ -1,13 +1,22 @@
 import contextlib
+import os
+import pwd
 import re
+import select
+import socket
 import sqlite3
+import subprocess
 
 import httpx
 import pytest
 
 import tunery
-from tests.support import commands
+from tests.support import commands, servers
 from tests.support.samples import sample
+from tunery.remote import Remote
+from tunery_api.peers import account_of
+from tunery_core.wire import TokenRequest
+from tunery_db import tokens as stored_tokens
 
 ROLES = ["read", "submit", "admin"]
 # The least role for each route; None where anyone may ask.
@@ -120,6 +129,86 @@ def test_the_commands_manage_tokens_and_no_secret_is_stored(guarded):
 def test_with_tokens_any_host_name_will_do(guarded):
     url, _, tokens = guarded
     assert ask(url, tokens["read"], "GET", "/v1/jobs", headers={"Host": "tunery.example"}).status_code == 200
+
+
+def test_a_new_admin_token_ends_the_one_that_it_replaces(db):
+    def valid():
+        known = stored_tokens.callers(db)
+        return [bool(known.get(stored_tokens.digest_of(secret))) for secret in (FIRST, FIRST[::-1], own)]
+
+    own = stored_tokens.create(db, TokenRequest(name="admin", role="admin")).secret
+    assert stored_tokens.adopt_admin(db, FIRST) and valid() == [True, False, True]
+    assert stored_tokens.adopt_admin(db, FIRST[::-1]) and valid() == [False, True, True]
+    # A replica that still has the old one restarts.
+    assert not stored_tokens.adopt_admin(db, FIRST) and valid() == [False, True, True]
+
+
+def test_without_tokens_only_the_servers_own_account_is_served():
+    nobody = pwd.getpwnam("nobody").pw_uid
+    with commands.server() as url:
+        assert commands.curl(f"{url}/v1/tokens")[0] == 200
+        for sign in ("X-Forwarded-For: 192.0.2.1", "Forwarded: for=192.0.2.1", "Via: 1.1 proxy"):
+            status, problem = commands.curl(f"{url}/v1/tokens", "--header", sign)
+            assert status == 403 and "through a proxy" in problem["detail"]
+        assert commands.curl(f"{url}/v1/tokens", "--http1.0")[0] == 403
+        # Only root can ask as someone else. `account_of` has a test of its own.
+        for path in ("/v1/tokens", "/results.csv") if os.geteuid() == 0 else ():
+            asked = ["curl", "--silent", "--noproxy", "*", url + path]
+            assert b"only the account that started it" in subprocess.check_output(asked, user=nobody, cwd="/")
+
+
+def test_a_connection_has_an_account_only_while_its_client_holds_it():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = listener.getsockname()
+        with socket.create_connection(server) as client:
+            address = client.getsockname()
+            assert account_of(address, server) == os.geteuid()
+        # The kernel says root of a socket that was closed, and falls back to a listener on the same port.
+        assert account_of(address, server) is account_of(server, address[:1] + server[1:]) is None
+
+
+def test_no_caller_learns_where_the_database_is(tmp_path):
+    with servers.postgresql_process() as database, (tmp_path / "log").open("w") as log:
+        settings = {"TUNERY_DATABASE_URL": f"{database.url}/postgres?password=hunter2", **commands.NO_GPU}
+        with servers.api_process(settings, stderr=log) as api:
+            database.__exit__()
+            replies = [ask(api.url, None, "GET", path) for path in ("/v1/jobs", "/readyz", "/metrics", "/")]
+            servers.wait_until(lambda: "can't use the database" in (tmp_path / "log").read_text())
+    port = database.url.rpartition(":")[2]
+    assert [(r.status_code, "hunter2" in r.text or port in r.text) for r in replies] == [(503, False)] * 4
+    assert "hunter2" not in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"TUNERY_DATABASE_URL": "postgresql://user:p@hunter2@127.0.0.1:1/db"},
+        {"TUNERY_DATABASE_URL": "mysql://127.0.0.1:1/db?password=hunter2"},
+        {"TUNERY_REDIS_URL": "redis://:hunter2/x@127.0.0.1:1/0"},
+    ],
+)
+def test_a_url_that_is_refused_is_not_quoted(setting):
+    done = commands.run("serve", "--port", "0", **setting)
+    assert done.returncode == 2 and next(iter(setting)) in done.stderr and "hunter2" not in done.stderr
+
+
+def test_a_token_goes_to_no_proxy_and_in_clear_to_no_other_host(guarded, monkeypatch):
+    url, _, tokens = guarded
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        for address in (url, url.replace("http://127.0.0.1", "localhost")):
+            assert Remote(address, tokens["read"]).jobs(1) is not None
+        assert not select.select([proxy], [], [], 0)[0]
+    asked = []
+    monkeypatch.setattr(
+        httpx.Client, "send", lambda _, request, **__: asked.append(request.url.scheme) or 1 / 0
+    )
+    for address in ("tunery.invalid:8000", "http://tunery.invalid:8000"):
+        with pytest.raises(ZeroDivisionError):
+            Remote(address, "token").jobs(1)
+    assert asked == ["https", "http"]
 
 
 def test_a_weak_first_token_is_refused():

@@ -21,6 +21,8 @@ from tunery_db import fleet, jobs, tokens
 from tunery_db.database import Database
 from tunery_db.records import Outcome
 
+pytestmark = pytest.mark.usefixtures("own_account")
+
 
 def serving(db, scenario, client="127.0.0.1"):
     """Runs `scenario(http)` against an application in this process."""

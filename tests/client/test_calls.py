@@ -1,5 +1,6 @@
 """A call is right, or raises: for a built kernel and a saved one alike."""
 
+import os
 import subprocess
 import sys
 
@@ -9,15 +10,23 @@ import torch
 import tvm
 
 import tunery
+from tests.support import standin
 from tests.support.fenced import fenced
 from tests.support.indexed import EMBEDDING, HEAD, RANKS, SCALE, F, script
 from tests.support.results import hints_for, loaded, result_for
 from tests.support.samples import ROOT, sample
+from tests.support.standin.handwritten import card_or_skip
 from tunery_core.gpus import catalogue_device
 from tunery_core.script.keys import workload_key
 
 A100 = catalogue_device("a100", emulated=True)
 TABLE = np.arange(16 * 32, dtype=F).reshape(16, 32)
+FLAT_GATHER = """\
+    flat = T.decl_buffer((24,), data=p1.data)
+    for x in T.thread_binding(8, thread="threadIdx.x"):
+        for row in range(4):
+            p2[(row + 1) % 4, x] = flat[(row + 1) % 4 * 6 + T.Cast("int32", p0[x])]
+"""
 
 
 class Way:
@@ -162,6 +171,23 @@ def test_no_gradient_is_dropped(way):
     assert out.tolist() == [2] * 8
 
 
+def test_an_index_is_checked_on_its_own_axis_in_a_schedule_that_reads_a_flat_view():
+    """As the rules of a01a853 wrote every gather."""
+    arrays = {"ids": ("8", "int64"), "table": ("4, 6", F), "out": ("4, 8", F)}
+    result = result_for(script(arrays, ("4, 8", "SS", "out[i, j] = table[i, ids[j]]")), device=A100)
+    flat = result.script.partition("    T.func_attr")[0] + FLAT_GATHER
+    kernel, table, out = (
+        result.model_copy(update={"script": flat}).build(),
+        TABLE[:4, :6].copy(),
+        np.zeros((4, 8), F),
+    )
+    kernel(ids := np.arange(8) % 6, table, out)
+    assert (out == table[:, ids]).all()
+    for index in (6, -1):
+        with pytest.raises(tunery.BadInput, match=r"argument 0 \(ids\) gives .* out of bounds for axis 1"):
+            kernel(np.full(8, index), table, out)
+
+
 def test_a_library_checks_for_callers_in_any_language(tmp_path):
     main = tvm.runtime.load_module(str(result_for(HEAD, n=8).save(tmp_path).with_name("libkernel.so")))[
         "main"
@@ -219,6 +245,26 @@ def test_a_parallel_kernel_runs_in_a_forked_child(way, tmp_path):
         [sys.executable, "-c", FORKING, way.name, tmp_path], cwd=ROOT, capture_output=True, text=True
     )
     assert done.stdout.split() == ["4", "4", "4"], done.stderr
+
+
+STOPPED = """
+import numpy as np, tunery
+from tests.support.indexed import EMBEDDING
+
+kernel = tunery.tune(EMBEDDING, "cuda", shape={"n": 4}, trials=1).build()
+for index in (15, 16):
+    kernel(np.array([0, index]), np.ones((16, 32), "float32"), out := np.zeros((2, 32), "float32"))
+    print(out.sum(), flush=True)
+"""
+
+
+@pytest.mark.parametrize("card", ["stand-in", "real"])
+def test_an_index_out_of_bounds_stops_a_gpus_kernel(card, tmp_path):
+    """In a process of its own, which loses its context."""
+    machine = standin.environment(tmp_path) if card == "stand-in" else card_or_skip() and {}
+    program = [sys.executable, "-c", STOPPED]
+    done = subprocess.run(program, env=os.environ | machine, cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout.split() == ["64.0"] and "BadInput: argument 0 (ids) gives an index" in done.stderr
 
 
 @pytest.mark.parametrize("field", ["script", "definition"])

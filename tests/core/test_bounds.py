@@ -49,6 +49,40 @@ def test_guards_count_and_index_inputs_get_a_range(statement, limits):
     assert {indices.name: limit for indices, limit in index_ranges(func, {}).items()} == limits
 
 
+def large(index, guard="i >= 0"):
+    arrays = f"{buffer('A', (1 << 22,))}, {buffer('B', (1 << 22, 64))}"
+    return function(
+        arrays, f"for i, j in T.grid({1 << 22}, 64):\n    if {guard}:\n        B[i, j] = A[{index}]"
+    )
+
+
+@pytest.mark.parametrize(
+    ("index", "cause"),
+    [
+        ("T.if_then_else(i == 2_345_677, -5, i)", "index -5"),
+        ("i + T.Select(i % 1_000_003 == 777, 1 << 21, 0)", "index 5097938"),
+        ("T.if_then_else(i == 2_345_677 and j == 31, -5, i)", "can't be proved"),
+        ("i * 1024 // 1024 + i * 1021 // 1021 - i", "overflows int32"),
+        ("T.min(T.max(7 // (i - 2_345_677), 0), 9)", "divides by zero"),
+    ],
+)
+def test_one_stray_point_among_millions_is_found(index, cause):
+    with pytest.raises(BadInput, match=cause):
+        workload(large(index))
+
+
+@pytest.mark.parametrize(
+    ("index", "guard"),
+    [
+        ("i + j - 63", "63 <= i + j and i + j < 1 << 22"),
+        ("i + 1", "(i + 2 * j) % 2 == 0"),
+        ("i ^ 5", "i >= 0"),
+    ],
+)
+def test_what_stays_inside_at_millions_of_points_is_accepted(index, guard):
+    assert workload(large(index, guard)).key
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.commands import NO_GPU, curl, run
 from tests.support.servers import wait_until
 from tests.support.toy_child import DO, Text
 from tunery_core.sandbox.grants import gpu_grants
@@ -248,6 +249,39 @@ def test_without_a_mechanism_the_child_runs_and_says_so(hidden, setup, expected,
     assert held == expected
     assert [outcome == "done" for outcome in outcomes] == [reads, connects]
     assert warning in log and bool(log) == bool(warning)
+
+
+def without_landlock(*arguments, **settings):
+    """The command, as a process."""
+    imports = "from tunery_core.sandbox import kernel, seccomp; from tunery.cli import main"
+    program = [sys.executable, "-c", f"{imports}; {lacking('444, 444')}; main()", *map(str, arguments)]
+    return subprocess.Popen(program, env=os.environ | NO_GPU | settings, stderr=subprocess.PIPE, text=True)
+
+
+def test_without_landlock_no_one_elses_code_runs_unless_that_is_asked_for():
+    for refused in (without_landlock("worker"), without_landlock("serve", TUNERY_ADMIN_TOKEN="a" * 32)):
+        said = refused.communicate(timeout=60)[1]
+        assert refused.returncode == 1 and "needs Landlock" in said and "TUNERY_UNCONFINED=1" in said
+    with without_landlock("worker", TUNERY_UNCONFINED="1") as worker:
+        waits = any("is waiting for work" in line for line in worker.stderr)
+        worker.terminate()
+    assert waits
+
+
+def test_without_landlock_ones_own_scripts_are_tuned_until_a_server_gets_a_token():
+    own = without_landlock("tune", ROOT / "tests/workloads/edge/gemv_tiny.py", "--trials", 1)
+    assert "Landlock" in own.communicate(timeout=200)[1] and own.returncode == 0
+    with without_landlock("serve", "--port", 0) as server:
+        try:
+            url = next(line for line in server.stderr if "listening on" in line).split()[-1]
+            assert (
+                wait_until(lambda: curl(f"{url}/v1/jobs"), ignoring=[subprocess.CalledProcessError])[0] == 200
+            )
+            token = run("token", "create", "other", "--role", "submit").stdout.strip()
+            status, problem = curl(f"{url}/v1/jobs", "--oauth2-bearer", token)
+        finally:
+            server.terminate()
+    assert status == 500 and "needs Landlock" in problem["detail"]
 
 
 def test_a_thread_from_before_the_confinement_voids_the_report(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.orders import ORDER, PASSED, candidate, finish, ledger, order, winner
 from tunery_core.errors import NotFound
-from tunery_db import care, jobs, results
+from tunery_db import care, jobs, results, withdrawals
 from tunery_db.ledger import LeaseLost
 from tunery_db.records import Outcome
 
@@ -33,7 +33,7 @@ def test_the_next_best_takes_a_withdrawn_results_place(db):
         assert jobs.get(db, job.id).error == "its result was withdrawn by root: it overflows"
     assert not jobs.submit(db, ORDER).cached and done.job.trials_total == 9
     with db.read() as connection:
-        assert results.withdrawn_scripts(connection, order(tvm_version="2.0").slot) == {"bad"}
+        assert list(withdrawals.withdrawn_scripts(connection, order(tvm_version="2.0").slot)) == ["bad"]
     with pytest.raises(NotFound):
         care.withdraw(db, "nothing", "root", "no", ("1.0", 1))
 
@@ -46,6 +46,23 @@ def test_a_final_in_flight_cannot_bring_a_withdrawn_result_back(db):
     with pytest.raises(LeaseLost, match="withdrawn"):
         worker.succeed(task, replace(winner(), script="bad"), True, bad.best.id, 8)
     assert results.best(db, ORDER.slot, ["m"]) is None
+
+
+def test_a_withdrawn_script_is_served_at_no_other_size_until_it_has_passed_there_again(db):
+    other = order(sizes=(17,))
+    tuned(db, "fair", 3.0, sizes=(17,))
+    twin, bad = tuned(db, "bad", 1.0, sizes=(17,)), tuned(db, "bad", 1.0)
+    gone = bad.best.id
+    jobs.cancel(db, withdraw(db, bad).job.id)
+    assert results.best(db, other.slot, ["m"]).script == "fair" and jobs.get(db, twin.id).best is None
+    assert results.challenger(db, other.slot, ["m"]) == twin.best
+    worker = ledger(db)
+    task, won = worker.claim(), replace(winner(), script="bad")
+    assert task.order.sizes == (17,)
+    with pytest.raises(LeaseLost, match="withdrawn"):
+        worker.succeed(task, won, True, None, 8)
+    worker.succeed(task, replace(won, cleared=[gone]), True, None, 8)
+    assert results.best(db, other.slot, ["m"]).script == "bad"
 
 
 def test_pruning_takes_only_the_losers_of_old_ended_jobs(db):

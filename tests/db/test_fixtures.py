@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from tests.db.fixtures.contents import FOLDER, contents, load
+from tests.db.fixtures.contents import FOLDER, as_it_is, contents, load
 from tests.support.orders import PASSED, candidate
 from tests.support.samples import workload
 from tunery.result import Result
@@ -19,7 +19,7 @@ from tunery_api.app import create_app
 from tunery_api.service import Service
 from tunery_core.queue import LocalDelivery
 from tunery_core.versions import tvm_version
-from tunery_db import jobs, results
+from tunery_db import jobs, results, tokens
 from tunery_db.database import Database
 from tunery_db.ledger import Ledger, order_of
 from tunery_db.records import Caller
@@ -70,21 +70,25 @@ def test_it_migrates_to_the_declared_tables_and_none_loses_its_rows(db, dump):
         for name, table in metadata.tables.items():
             if f"CREATE TABLE {name} (" in text:
                 count = connection.execute(sa.select(sa.func.count()).select_from(table)).scalar()
-                assert count == text.count(f"\nINSERT INTO {name} ") > 0, name
+                # The result that is set aside was the best with packing and without.
+                set_aside = 2 * (name in ("bests", "summaries"))
+                assert count == text.count(f"\nINSERT INTO {name} ") - set_aside > 0, name
         assert set(connection.execute(sa.select(metadata.tables["summaries"].c.coverage)).scalars()) <= {1}
     assert dump.stat().st_size < 150_000
 
 
 def test_the_queries_answer_as_they_did(db, notes, job):
+    (twin,) = (found for found in notes["contents"]["jobs"] if found["id"] == job["emulated"].id)
+    twin |= {"best": None, "error": job["emulated"].error}
     assert without_new_fields(contents(db), notes["contents"]) == notes["contents"]
     ended = {name: found.status for name, found in job.items() if found.status != "succeeded"}
     assert ended == {"failed": "failed", "cancelled": "cancelled", "queued": "queued"}
     assert (job["tuned"].trials_done, job["tuned"].best.verified_on) == (3, "device")
-    assert (job["emulated"].best.verified_on, job["emulated"].best.latency_ms) == ("emulator", None)
-    assert job["tuned"].best.coverage == job["emulated"].best.coverage == 1
+    assert (job["replacement"].best.verified_on, job["replacement"].best.latency_ms) == ("emulator", None)
+    assert job["tuned"].best.coverage == job["replacement"].best.coverage == 1
     assert job["cached"].cached and job["cached"].best == job["tuned"].best
     assert job["withdrawn"].best is None and "withdrawn by" in job["withdrawn"].error
-    for asked, answer in (("tuned", "tuned"), ("emulated", "emulated"), ("withdrawn", "replacement")):
+    for asked, answer in (("tuned", "tuned"), ("withdrawn", "replacement")):
         assert results.best(db, order_for(db, job[asked]).slot, ["m"]) == job[answer].best
 
 
@@ -106,8 +110,35 @@ def test_its_token_finds_the_best_of_the_same_script(db, notes, job):
     assert (revoked.status_code, revoked.json()["detail"]) == (401, "the token was revoked")
 
 
-def test_its_result_builds_and_computes(job):
-    kernel = Result.model_validate(dict(job["tuned"].best)).build()
+def test_an_admin_token_that_it_had_replaced_stops_working(dump, database_url):
+    load(dump, database_url)
+    with as_it_is(database_url) as connection:
+        for since, secret in enumerate(secrets := [letter * 32 for letter in "abc"]):
+            row = f"'{secret}', 'admin', 'admin', '{tokens.digest_of(secret)}', {since}"
+            connection.exec_driver_sql(
+                f"INSERT INTO tokens (id, name, role, digest, created_at) VALUES ({row})"
+            )
+    with contextlib.closing(Database(database_url)) as db:
+        tokens.adopt_admin(db, secrets[1])
+        assert [bool(tokens.callers(db)[tokens.digest_of(secret)]) for secret in secrets] == [
+            False,
+            True,
+            True,
+        ]
+        assert sum(map(bool, tokens.callers(db).values())) == 3
+
+
+def test_a_twin_of_what_it_had_withdrawn_is_set_aside(db, job):
+    twin = job["emulated"]
+    assert twin.best is None and "set aside" in twin.error
+    assert results.best(db, order_for(db, twin).slot, ["m"]) is None
+    assert results.challenger(db, order_for(db, twin).slot, ["m"]).verified_on == "emulator"
+    assert not jobs.submit(db, order_for(db, twin)).cached
+
+
+@pytest.mark.parametrize("which", ["tuned", "replacement"])
+def test_its_result_builds_and_computes(job, which):
+    kernel = Result.of(job[which].best).build()
     for m in (8, 13):
         rows = np.random.default_rng(m).integers(-99, 99, (m, 16)).astype("float32")
         sums = np.full(m, np.nan, "float32")

@@ -7,6 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from tests.support.orders import ORDER, PASSED, candidate, finish, ledger, order
+from tests.support.stocked import matmul
 from tunery_core import limits
 from tunery_core.dump.entries import JobEntry, Loaded, StoredResult, TrialEntry, WorkloadEntry
 from tunery_core.errors import BadInput
@@ -49,7 +50,7 @@ def test_a_load_restores_all_and_a_second_changes_nothing(source, db):
     # The final found it faster than the first, whatever their stored latencies say.
     tuned(source, "second", 1.1, rival=first.best.id)
     tuned(source, "packed", 0.5, pack=True)
-    spellings.remember(source, ORDER.workload.key, ["as sent"])
+    spellings.remember(source, ORDER.workload.key, [matmul(1)])
     assert jobs.submit(source, ORDER).cached and not jobs.submit(source, order(sizes=(5,))).ended
 
     dumped = entries(source)
@@ -71,11 +72,29 @@ def test_a_load_that_stops_anywhere_can_be_run_again(source, db):
     assert entries(db) == dumped
 
 
-@pytest.mark.parametrize(("theirs", "kept"), [(1.0, "theirs"), (3.0, "ours")])
-def test_the_faster_best_stays(source, db, theirs, kept):
-    tuned(source, "theirs", theirs), tuned(db, "ours", 2.0)
+@pytest.mark.parametrize(("theirs", "challenges"), [(1.0, True), (3.0, False)])
+def test_a_loaded_result_displaces_none_that_was_verified_here(source, db, theirs, challenges):
+    loaded, _ = tuned(source, "theirs", theirs), tuned(db, "ours", 2.0)
     loading.load(db, entries(source))
-    assert bests(db) == [kept, kept]
+    assert bests(db) == ["ours", "ours"] and jobs.submit(db, ORDER).cached != challenges
+    assert results.challenger(db, ORDER.slot, ["m"]) == (loaded.best if challenges else None)
+
+
+def test_of_loaded_results_the_faster_stays(source, db):
+    tuned(source, "slow", 2.0)
+    loading.load(db, entries(source))
+    tuned(source, "fast", 1.0)
+    loading.load(db, entries(source))
+    assert bests(db) == ["fast", "fast"]
+
+
+@pytest.mark.parametrize("withdrawn_here", [True, False])
+def test_a_withdrawal_at_one_size_sets_aside_the_other_sides_twin(source, db, withdrawn_here):
+    withdrawing, keeping = (db, source) if withdrawn_here else (source, db)
+    withdraw(withdrawing, tuned(withdrawing, "bad", 1.0, sizes=(17,)).best.id)
+    twin = tuned(keeping, "bad", 1.0)
+    loading.load(db, entries(source))
+    assert bests(db) == [None, None] and "set aside" in jobs.get(db, twin.id).error
 
 
 def test_an_old_dump_undoes_neither_a_final_nor_a_prune(source, db):
@@ -140,13 +159,13 @@ def test_a_job_without_its_workload_is_refused(source, db):
 
 def test_the_latest_spelling_is_kept_and_a_load_pushes_none_out(source):
     tuned(source, "only", 1.0)
-    key, sent = ORDER.workload.key, [f"# {number}" for number in range(limits.SPELLINGS + 2)]
+    key, sent = ORDER.workload.key, [matmul(size) for size in range(1, limits.SPELLINGS + 3)]
     for script in sent:
         spellings.remember(source, key, [script], make_room=True)
-    spellings.remember(source, key, ["loaded"])
+    spellings.remember(source, key, [matmul(99)])
     with source.read() as connection:
         kept = connection.execute(sa.select(tables.spellings.c.script)).scalars().all()
-    assert len(kept) == limits.SPELLINGS and sent[-1] in kept and "loaded" not in kept
+    assert len(kept) == limits.SPELLINGS and sent[-1] in kept and matmul(99) not in kept
 
 
 def test_each_column_is_dumped_or_known_to_be_derived():
@@ -154,7 +173,7 @@ def test_each_column_is_dumped_or_known_to_be_derived():
     derived = {
         tables.workloads: (WorkloadEntry, {"family"}),
         tables.jobs: (JobEntry, {"number", "payer", "in_flight", "cached", "callers", "worked_at"}),
-        tables.results: (StoredResult, slot),
+        tables.results: (StoredResult, slot | {"loaded"}),
         tables.trials: (TrialEntry, {"id", "hint_key"}),
     }
     for table, (entry, left_out) in derived.items():

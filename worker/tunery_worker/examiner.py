@@ -9,6 +9,7 @@ from pydantic import JsonValue
 
 from tunery_core.errors import BadInput, Error
 from tunery_core.sandbox.parent import ChildCrashed, ChildFailed, ChildFault, ChildTimedOut, Sandbox
+from tunery_core.shapes import Sizes
 from tunery_core.wire import Candidate, Json, Trial, TrialStatus, percentage
 from tunery_db.records import Build, Outcome, digest
 from tunery_worker import calls
@@ -56,6 +57,11 @@ class Examiner:
         self.device = subject.device
         self._limits = limits
         self._cases: calls.Cases | None = None
+
+    def at(self, sizes: Sizes) -> "Examiner":
+        return Examiner(
+            self._sandbox, self._lock, self._subject.model_copy(update={"sizes": sizes}), self._limits
+        )
 
     def computing(self) -> contextlib.AbstractContextManager[None]:
         """For work in this process that would disturb another worker's timing."""

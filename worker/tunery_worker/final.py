@@ -5,50 +5,40 @@ For an emulated device nothing is timed, and they are ranked by their estimates.
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
 
 from tunery_core import limits
 from tunery_core.wire import Resources, Result, Trial
 from tunery_db import results
 from tunery_db.ledger import Ledger
 from tunery_db.records import Task, Winner
-from tunery_worker.calls import Kernel, Verdict
 from tunery_worker.examiner import Examiner, Mishap, Rejected, weakest
+from tunery_worker.finalists import Finalist, Qualifier, stored_kernel
 from tunery_worker.races import DRIFT, after_heat, final_ms
 from tunery_worker.rounds import known_trials, search_of
 
 _FINALISTS = 3
 
 
-@dataclass(frozen=True, eq=False)
-class _Finalist:
-    entry: Trial | Result
-    kernel: Kernel
-    # Of the cases at the job's own sizes.
-    verdicts: list[Verdict] = field(default_factory=list)
-
-    @property
-    def is_plan(self) -> bool:
-        return weakest(self.verdicts).coverage is None
-
-
 def run_final(ledger: Ledger, task: Task, examiner: Examiner) -> None:
-    standing = results.best(ledger.db, task.order.slot, task.order.workload.symbols)
-    emulated = task.order.device.emulated
+    slot, symbols, emulated = task.order.slot, task.order.workload.symbols, task.order.device.emulated
     # Estimates don't change in a final, so there the first leader to pass its checks is the winner.
     known, count = known_trials(ledger, task), 1 if emulated else _FINALISTS
     waiting = after_heat(examiner, _leaders(known), count)
-    finalists: list[_Finalist] = []
+    qualifier, finalists = Qualifier(ledger, task, examiner), list[Finalist]()
     while waiting and all(finalist.is_plan for finalist in finalists):
         close = [t for t in waiting[:count] if (t.latency_ms or 0) <= DRIFT * (waiting[0].latency_ms or 0)]
-        finalists += _qualify(ledger, task, examiner, list(close))
+        finalists += qualifier.qualify(list(close))
         waiting = waiting[len(close) :]
-    if not finalists:
+    own = list(finalists)
+    # Only now, since a leader that failed may have taken the best with it.
+    standing = results.best(ledger.db, slot, symbols)
+    challenger = None if task.order.hints else results.challenger(ledger.db, slot, symbols)
+    for stored in filter(None, (standing, challenger)):
+        if not any(finalist.kernel == stored_kernel(stored) for finalist in finalists):
+            finalists += qualifier.qualify([stored])
+    if not own:
         ledger.fail(task, _why_nothing_passed(known_trials(ledger, task)))
         return
-    own = list(finalists)
-    if standing and not any(finalist.kernel == _stored_kernel(standing) for finalist in finalists):
-        finalists += _qualify(ledger, task, examiner, [standing])
 
     try:
         latency = {} if emulated else _time(examiner, finalists, len(known))
@@ -58,7 +48,7 @@ def run_final(ledger: Ledger, task: Task, examiner: Examiner) -> None:
             try:
                 _time(examiner, [finalist], len(known))
             except Rejected as own_fault:
-                _reject(ledger, task, finalist.entry, own_fault)
+                qualifier.reject(finalist.entry, finalist.kernel, own_fault)
         raise Mishap(str(rejected)) from None
     ranked = sorted(finalists, key=lambda f: _promise_of(examiner, f) if emulated else (False, latency[f]))
     ranked.sort(key=lambda finalist: finalist.is_plan)
@@ -84,57 +74,18 @@ def _promise(resources: Resources | None, estimated_ms: float | None) -> tuple[b
     return bool(resources and resources.spill_bytes), estimated_ms or math.inf
 
 
-def _promise_of(examiner: Examiner, finalist: _Finalist) -> tuple[bool, float]:
+def _promise_of(examiner: Examiner, finalist: Finalist) -> tuple[bool, float]:
     """Worked out afresh, since the standing best may have an older policy's estimate."""
     (built,), (candidate,) = examiner.build([finalist.kernel]), examiner.estimate([finalist.entry.hint])
     return _promise(built.resources, candidate.estimated_ms)
 
 
-def _time(examiner: Examiner, finalists: list[_Finalist], trials: int) -> dict[_Finalist, float]:
+def _time(examiner: Examiner, finalists: list[Finalist], trials: int) -> dict[Finalist, float]:
     kernels, expected_ms = [f.kernel for f in finalists], [f.entry.latency_ms or 0 for f in finalists]
     return dict(zip(finalists, final_ms(examiner, kernels, expected_ms, trials), strict=True))
 
 
-def _stored_kernel(result: Result) -> Kernel:
-    return Kernel(script=result.script, pass_config=result.pass_config)
-
-
-def _qualify(
-    ledger: Ledger, task: Task, examiner: Examiner, entries: list[Trial | Result]
-) -> list[_Finalist]:
-    """Those that pass every case. The very text that a result will keep is checked, on this worker."""
-    with ledger.db.read() as connection:
-        withdrawn = results.withdrawn_scripts(connection, task.order.slot)
-    finalists = []
-    for entry in entries:
-        try:
-            kernel = examiner.schedule(entry.hint)[0] if isinstance(entry, Trial) else _stored_kernel(entry)
-            if kernel.script in withdrawn:
-                raise Rejected("invalid", "an admin has withdrawn this schedule")
-            examiner.build([kernel])
-            finalists.append(_Finalist(entry, kernel))
-        except Rejected as rejected:
-            _reject(ledger, task, entry, rejected)
-    cases = examiner.cases()
-    for case in (*cases.for_all, *cases.for_finalists):
-        for finalist in list(finalists):
-            try:
-                verdict = examiner.check(finalist.kernel, case)
-                finalist.verdicts.extend([verdict] * (case.sizes == task.order.sizes))
-            except Rejected as rejected:
-                _reject(ledger, task, finalist.entry, rejected)
-                finalists.remove(finalist)
-    return finalists
-
-
-def _reject(ledger: Ledger, task: Task, entry: Trial | Result, rejected: Rejected) -> None:
-    if isinstance(entry, Trial):
-        for trial in known_trials(ledger, task):
-            if (trial.code or trial.id) == (entry.code or entry.id):
-                ledger.overturn_trial(task, trial.id, rejected.outcome)
-
-
-def _describe(examiner: Examiner, task: Task, winner: _Finalist, latency_ms: float | None) -> Winner:
+def _describe(examiner: Examiner, task: Task, winner: Finalist, latency_ms: float | None) -> Winner:
     entry = winner.entry
     made = entry if isinstance(entry, Result) else examiner.artifacts(entry.hint)
     verdict = weakest(winner.verdicts)
@@ -152,6 +103,7 @@ def _describe(examiner: Examiner, task: Task, winner: _Finalist, latency_ms: flo
         pass_config=winner.kernel.pass_config,
         source=examiner.source(winner.kernel),
         packing=made.packing,
+        cleared=sorted(winner.twins) or None,
     )
 
 

@@ -1,5 +1,6 @@
 """The tasks before the final: planning a round, and running one of its batches."""
 
+import contextlib
 import math
 import threading
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from tunery_db import fleet, results
 from tunery_db.history import Precedent, precedents
 from tunery_db.ledger import Ledger, waiting_tasks
 from tunery_db.records import Task, digest
-from tunery_worker.examiner import Examiner
+from tunery_worker.examiner import Examiner, Rejected
 
 if TYPE_CHECKING:
     from tunery_worker.search.strategy import Search
@@ -95,5 +96,10 @@ def run_batch(ledger: Ledger, task: Task, examiner: Examiner) -> None:
             break
         known = known_trials(ledger, task)
         leading_ms = min((trial.latency_ms for trial in known if trial.latency_ms), default=None)
-        ledger.add_trial(task, candidate, *examiner.trial(candidate.hint, known, leading_ms))
+        outcome, build = examiner.trial(candidate.hint, known, leading_ms)
+        if outcome.status == "wrong_result":
+            # An earlier release, or another machine, may have passed the same script.
+            with contextlib.suppress(Rejected):
+                ledger.withdraw(task, examiner.schedule(candidate.hint)[0].script, str(outcome.message))
+        ledger.add_trial(task, candidate, outcome, build)
     ledger.finish_batch(task)

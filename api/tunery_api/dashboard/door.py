@@ -18,7 +18,7 @@ from tunery_api.dashboard.forms import read_form
 from tunery_api.dashboard.summarizer import Summarizer
 from tunery_api.dashboard.visit import COOKIE, Visit
 from tunery_api.guard import Gate, check_role, check_url, from_this_machine
-from tunery_api.problems import problem_for, status_of
+from tunery_api.problems import cause_of, problem_for, status_of
 from tunery_api.service import Service
 from tunery_core.errors import Denied, Error, UnknownCaller
 from tunery_core.wire import Role
@@ -136,10 +136,7 @@ def _error_page(visit: Visit, error: Exception) -> Response:
     if not isinstance(error, Error):
         log.error("%s failed", visit.request.scope["path"], exc_info=error)
     status = status_of(error)
-    cause = str(error) if isinstance(error, Error) else "internal error; see the server's log"
-    if visit.caller is None and status == HTTPStatus.SERVICE_UNAVAILABLE:
-        cause = "the database is out of reach"
-    response = visit.render("error.html", status, title=HTTPStatus(status).phrase, cause=cause)
+    response = visit.render("error.html", status, title=HTTPStatus(status).phrase, cause=cause_of(error))
     if wait := problem_for(error).headers.get("Retry-After"):
         response.headers["Retry-After"] = wait
     return response

@@ -20,6 +20,7 @@ from tunery_core.errors import BadInput
 from tunery_core.wire import describe_errors
 
 _NAME = "tunery dump"
+_END = b'{"kind": "end"'
 _LINE_BYTES = 64 * 1024**2
 _BATCH_BYTES = limits.REQUEST_BYTES // 4
 # A server reads each new workload's script, and stores each job in a transaction of its own.
@@ -30,10 +31,10 @@ _ENTRY: TypeAdapter[Entry] = TypeAdapter(Entry)
 
 def dump(backend: Backend, path: Path) -> Counter[str]:
     """Returns how many entries there are of each kind. A name that ends in `.gz` is compressed."""
-    _check_replaceable(path)
+    holds_entries = _check_replaceable(path)
     counts: Counter[str] = Counter()
     digest, page = hashlib.sha256(), backend.dump(None)
-    with replacing(path) as raw, _compressed(raw, path) as file:
+    with replacing(path, secret=True) as raw, _compressed(raw, path) as file:
         file.write(json.dumps({"format": _NAME, "version": FORMAT}).encode() + b"\n")
         while True:
             for entry in page.items:
@@ -44,6 +45,8 @@ def dump(backend: Backend, path: Path) -> Counter[str]:
             if page.next is None:
                 break
             page = backend.dump(page.next)
+        if holds_entries and not counts:
+            raise BadInput(f"the database is empty and {path} is not, so that is left as it is")
         file.write(_last_line(counts.total(), digest.hexdigest()) + b"\n")
     return counts
 
@@ -73,7 +76,7 @@ def _entries(raw: IO[bytes]) -> Iterator[tuple[Entry, int]]:
     for number, line in lines:
         if line is None:
             raise BadInput(f"line {number} is longer than {_LINE_BYTES >> 20} MiB")
-        if line.startswith(b'{"kind": "end"'):
+        if line.startswith(_END):
             if line != _last_line(count, digest.hexdigest()):
                 raise BadInput("it has been damaged or edited: its entries don't match its checksum")
             if following := next(lines, None):
@@ -142,13 +145,16 @@ def _compressed(raw: IO[bytes], path: Path) -> contextlib.AbstractContextManager
     return contextlib.nullcontext(raw)
 
 
-def _check_replaceable(path: Path) -> None:
-    """A slip of the hand must not replace a script, or the database itself."""
+def _check_replaceable(path: Path) -> bool:
+    """A slip of the hand must not replace a script or the database. Returns whether it has entries."""
     if path.exists() and not path.is_file():
         raise BadInput(f"{path} is not a file; name one, such as results.jsonl.gz")
-    if path.exists() and path.stat().st_size:
-        with reading(path) as raw:
-            try:
-                _check_format(next(_lines(raw), (0, None))[1])
-            except BadInput as error:
-                raise BadInput(f"{path} exists, and is left as it is: {error}") from None
+    if not path.exists() or not path.stat().st_size:
+        return False
+    with reading(path) as raw:
+        lines = _lines(raw)
+        try:
+            _check_format(next(lines, (0, None))[1])
+            return not (next(lines, (0, _END))[1] or b"").startswith(_END)
+        except BadInput as error:
+            raise BadInput(f"{path} exists, and is left as it is: {error}") from None

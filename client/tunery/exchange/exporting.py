@@ -1,15 +1,16 @@
 """Exports one device's results as MetaSchedule's JSON database."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from tunery.backend import Backend
 from tunery.exchange import calls
 from tunery.exchange.choice import Choice, Exported, Follow
-from tunery.exchange.files import RECORDS, WORKLOADS, reading, replacing
+from tunery.exchange.files import RECORDS, WORKLOADS, reading, replacing_all
 from tunery_core.devices import Device
 from tunery_core.errors import BadInput
 from tunery_core.wire import Exportable
@@ -19,9 +20,13 @@ MANIFEST = "tunery_export.json"
 
 def export(backend: Backend, folder: Path, device: Device, follow: Follow) -> Iterator[Exported]:
     """The files change only once the last workload is done."""
-    _make_room(folder)
-    done = []
-    with replacing(folder / WORKLOADS) as modules, replacing(folder / RECORDS) as records:
+    earlier, done = _make_room(folder), []
+    # Records name their workloads by number, so the old ones must never lie beside the new workloads.
+    with replacing_all([folder / name for name in (MANIFEST, WORKLOADS, RECORDS)]) as (
+        notes,
+        modules,
+        records,
+    ):
         writer = _Writer(modules, records)
         with calls.started() as child:
             for item in _exportable(backend, device):
@@ -29,9 +34,14 @@ def export(backend: Backend, folder: Path, device: Device, follow: Follow) -> It
                 writer.add(lines)
                 done.append(exported)
                 yield done[-1]
-    manifest = {"device": device.name, "sha256": _hashes(folder), "workloads": [dict(one) for one in done]}
-    with replacing(folder / MANIFEST) as file:
-        file.write(json.dumps(manifest, indent=1).encode() + b"\n")
+        hashes = {WORKLOADS: _hash(modules), RECORDS: _hash(records)}
+        manifest = {
+            "device": device.name,
+            "sha256": hashes,
+            "replaces": earlier,
+            "workloads": list(map(dict, done)),
+        }
+        notes.write(json.dumps(manifest, indent=1).encode() + b"\n")
 
 
 class _Writer:
@@ -54,25 +64,26 @@ def _exportable(backend: Backend, device: Device) -> Iterator[Exportable]:
         yield from page.items
 
 
-def _make_room(folder: Path) -> None:
-    """An earlier export is replaced. Records that anyone else has written there are not."""
+def _make_room(folder: Path) -> dict[str, str]:
+    """Returns the hashes of an earlier export, which is replaced. Anyone else's records are not."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(f"can't make the folder {folder}: {error.strerror}") from None
-    if hashes := _hashes(folder):
-        try:
-            ours = json.loads((folder / MANIFEST).read_bytes())["sha256"]
-        except (OSError, ValueError, KeyError, TypeError):
-            ours = None
-        if hashes != ours:
-            raise BadInput(f"{folder} holds records that no export wrote; name another folder")
-
-
-def _hashes(folder: Path) -> dict[str, str]:
-    found = {}
+    hashes = {}
     for path in (folder / WORKLOADS, folder / RECORDS):
         if path.exists() and path.stat().st_size:
             with reading(path) as file:
-                found[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return found
+                hashes[path.name] = _hash(file)
+    ours = set()
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        ours = {*manifest["sha256"].items(), *manifest.get("replaces", {}).items()}
+    if not hashes.items() <= ours:
+        raise BadInput(f"{folder} holds records that no export wrote; name another folder")
+    return hashes
+
+
+def _hash(file: Any) -> str:
+    file.seek(0)
+    return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,14 +1,17 @@
 """Files of lines, read no further than a limit and written whole or not at all."""
 
 import contextlib
+import fcntl
 import io
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
+from tunery.interrupts import interrupts
 from tunery_core.errors import BadInput, Error
+from tunery_core.private import private
 
 WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
 
@@ -37,20 +40,52 @@ def reading(path: Path) -> Iterator[io.BufferedReader]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """What was there stays until the new file is complete."""
+def replacing(path: Path, secret: bool = False) -> Iterator[IO[bytes]]:
+    """What was there stays until the new file is complete. A `secret` one is its owner's alone."""
+    with replacing_all([path], secret) as (file,):
+        yield file
+
+
+@contextlib.contextmanager
+def replacing_all(paths: Sequence[Path], secret: bool = False) -> Iterator[list[IO[bytes]]]:
+    """They take their places in order. Of several, the last is missing while the others do."""
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context(_partial(path, secret)) for path in paths]
+        try:
+            yield files
+            for file in files:
+                file.flush()
+                os.fsync(file.fileno())
+            with interrupts() as interrupt:
+                interrupt.hold()
+                if len(paths) > 1:
+                    paths[-1].unlink(missing_ok=True)
+                for file, path in zip(files, paths, strict=True):
+                    Path(file.name).replace(path)
+        except OSError as error:
+            raise Error(f"can't write {paths[-1]}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def _partial(path: Path, secret: bool) -> Iterator[IO[bytes]]:
+    """It is locked while it is written, so one that isn't was left by a process that died."""
+    for leftover in path.parent.glob(".????????.partial"):
+        with contextlib.suppress(OSError), leftover.open("r+b") as old:
+            fcntl.flock(old, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # An empty one may be about to be locked.
+            if old.read(1):
+                leftover.unlink()
     partial = path.with_name(f".{secrets.token_hex(4)}.partial")
     try:
-        file = partial.open("xb")
+        file = open(partial, "x+b", opener=private if secret else None)  # noqa: SIM115
     except OSError as error:
         raise BadInput(f"can't write {path}: {error.strerror}") from None
     try:
-        with file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise Error(f"can't write {path}: {error.strerror}") from None
+        with contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield file
     finally:
         partial.unlink(missing_ok=True)
+        # Whatever is still buffered belongs to a write that has failed already.
+        with contextlib.suppress(OSError):
+            file.close()

@@ -80,7 +80,7 @@ class Claim:
 
 def claims_of(func: PrimFunc, widen: Widener, flow: DataFlow) -> list[Claim]:
     """A guard that depends on data is taken to hold."""
-    found, seen = [], set()
+    found, seen = list[Claim](), set()
     for access in accesses(func.body):
         for axis, (index, size) in enumerate(zip(access.indices, access.buffer.shape, strict=True)):
             if (key := (index, size, access.guards)) in seen or _plainly_inside(index, size, access):

@@ -82,11 +82,8 @@ class FaultFinder:
         for axis, (index, extent) in enumerate(zip(indices, buffer.shape, strict=True)):
             if not self._flow.is_data(index) or self._is_inside(index, extent):
                 continue
-            if len(whole.shape) > len(buffer.shape):
-                self._require_whole_rows(index, whole)
             (wide, casts), size, cause = _widened(index), extent.astype("int64"), self._cause(index)
-            position = self._positions.get(whole)
-            place = "an intermediate buffer" if position is None else f"axis {axis} of argument {position}"
+            place = self._place(whole, axis)
             outside = Fault(
                 _bits(wide) >= size.astype("uint64"),
                 "IndexError",
@@ -95,6 +92,8 @@ class FaultFinder:
                 (wide, size),
             )
             faults += [*map(self._of_cast, casts), outside]
+            if len(whole.shape) > len(buffer.shape):
+                faults += self._of_inner_axes(index, whole)
         return faults
 
     def _is_inside(self, index: Expr, extent: Expr) -> bool:
@@ -106,17 +105,43 @@ class FaultFinder:
         size = extent.astype(dtype_of(index))
         return bool(self._analyzer.can_prove(index >= 0) and self._analyzer.can_prove(index < size))
 
-    def _require_whole_rows(self, index: Expr, whole: Var) -> None:
-        """In a flat view, only an index of the first axis is out of bounds just if the sum is."""
-        in_rows = index % math.prod(whole.shape[1:]) == 0
-        if isinstance(index, tirx.Add | tirx.Sub):
-            for term in filter(self._flow.is_data, (index.a, index.b)):
-                self._require_whole_rows(term, whole)
-        elif not self._analyzer.can_prove(in_rows, sym.ProofStrength.SYMBOLIC_BOUND):
+    def _of_inner_axes(self, index: Expr, whole: Var) -> list[Fault]:
+        """In a flat view: an index has left an inner axis if its terms carry into the axis before it."""
+        strides = [
+            math.prod(whole.shape[axis + 1 :], start=tirx.const(1, "int32"))
+            for axis in range(len(whole.shape))
+        ]
+        by_axis: dict[int, list[Expr]] = {}
+        for term in filter(self._flow.is_data, terms := _terms(index)):
+            by_axis.setdefault(
+                next(n for n, s in enumerate(strides) if self._proves(term % s == 0)), []
+            ).append(term)
+        by_axis.pop(0, None)
+        rest = sum((term for term in terms if not self._flow.is_data(term)), tirx.const(0, "int32"))
+        if by_axis and any(isinstance(term, tirx.Sub) or self._proves(term < 0) for term in terms):
             raise Error(
-                f"this schedule hides an index of {whole.name} in a flat one, where it can't be checked; "
-                "tune the function again"
+                f"this schedule hides an index of {whole.name} where it can't be checked; tune it again"
             )
+        faults = []
+        for axis, own in by_axis.items():
+            row, moved = strides[axis - 1].astype("int64"), _widened(sum(own, rest))[0]
+            told = f"{self._cause(own)} gives an index that is out of bounds for {self._place(whole, axis)}"
+            faults.append(
+                Fault(
+                    _bits(moved - _widened(rest)[0] // row * row) >= row.astype("uint64"),
+                    "IndexError",
+                    told,
+                    told,
+                )
+            )
+        return faults
+
+    def _proves(self, condition: Expr) -> bool:
+        return bool(self._analyzer.can_prove(condition, sym.ProofStrength.SYMBOLIC_BOUND))
+
+    def _place(self, buffer: Var, axis: int) -> str:
+        position = self._positions.get(buffer)
+        return "an intermediate buffer" if position is None else f"axis {axis} of argument {position}"
 
     def _of_cast(self, cast: Expr) -> Fault:
         shifted, cause = _bits(cast.value) + tirx.const(2**31, "uint64"), self._cause(cast)
@@ -166,6 +191,10 @@ def _widened(index: Expr) -> tuple[Expr, list[Expr]]:
         return type(index)(a, b), left + right
     narrows = isinstance(index, tirx.Cast) and dtype_of(index) == "int32" and "int64" in dtype_of(index.value)
     return index.astype("int64"), [index] * narrows
+
+
+def _terms(index: Expr) -> list[Expr]:
+    return _terms(index.a) + _terms(index.b) if isinstance(index, tirx.Add) else [index]
 
 
 def _operands(expr: Expr) -> list[Expr]:

@@ -81,7 +81,9 @@ class StoredResult(Input):
     source: Text
     packing: dict[int, Text] | None
     created_at: Moment
+    cleared: list[Id] | None = None
     withdrawn: Text | None
+    set_aside: Text | None = None
     best: list[bool] = Field(max_length=2)
 
 

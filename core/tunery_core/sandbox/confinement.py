@@ -28,6 +28,14 @@ def confine(module: str, scratch: Path) -> tuple[str, ...]:
     return PROTECTIONS if fenced and powerless else ("network",)
 
 
+def what_is_missing(held: tuple[str, ...]) -> str:
+    missing = ", ".join(word for word in PROTECTIONS if word not in held)
+    lack = "Landlock, of Linux 5.19 or later" if held else "seccomp and Landlock, on x86-64 or AArch64"
+    return (
+        f"submitted code is not kept from: {missing}; that needs {lack}, which a container must let through"
+    )
+
+
 def _load_driver() -> None:
     """While the loader may still look anywhere. Asking for its version starts neither it nor a thread."""
     from tunery_core.cuda.cards import driver_version

@@ -16,7 +16,7 @@ from collections.abc import Mapping
 
 from tunery_core.errors import BadInput, Error
 from tunery_core.sandbox.calls import Answer, Call, Question
-from tunery_core.sandbox.confinement import PROTECTIONS
+from tunery_core.sandbox.confinement import PROTECTIONS, what_is_missing
 
 log = logging.getLogger(__name__)
 
@@ -139,10 +139,7 @@ class Sandbox:
 
 @functools.cache
 def _warn_once(held: tuple[str, ...]) -> None:
-    missing = ", ".join(word for word in PROTECTIONS if word not in held)
-    log.warning(
-        "submitted code is not kept from: %s; that needs Linux 5.19 with Landlock and seccomp", missing
-    )
+    log.warning("%s", what_is_missing(held))
 
 
 class _Child:

@@ -50,18 +50,22 @@ def find_functions(module: ast.Module, text: str) -> list[Found]:
     return outer or found
 
 
-def _namespace(function: ast.FunctionDef) -> str | None:
-    """None if it is no PrimFunc."""
-    for decorator in function.decorator_list:
-        match decorator.func if isinstance(decorator, ast.Call) else decorator:
-            case ast.Attribute(value=ast.Name(id=name), attr="prim_func"):
-                return name
+def is_prim_func(decorator: ast.expr) -> bool:
+    return _namespace(decorator) is not None
+
+
+def _namespace(decorator: ast.expr) -> str | None:
+    match decorator.func if isinstance(decorator, ast.Call) else decorator:
+        case ast.Attribute(value=ast.Name(id=name), attr="prim_func"):
+            return name
     return None
 
 
 def _within(body: list[ast.stmt], scopes: tuple[Scope, ...]) -> Iterator[Found]:
     for statement in body:
-        if isinstance(statement, ast.FunctionDef) and (namespace := _namespace(statement)):
+        decorators = statement.decorator_list if isinstance(statement, ast.FunctionDef) else []
+        if namespace := next(filter(None, map(_namespace, decorators)), None):
+            assert isinstance(statement, ast.FunctionDef)
             yield Found(statement, namespace, scopes)
         elif isinstance(statement, Scope):
             yield from _within(statement.body, (*scopes, statement))

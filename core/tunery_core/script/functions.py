@@ -1,13 +1,13 @@
-"""Splits a file with several PrimFuncs, such as a model's dump, into a script for each. Needs no TVM."""
+"""Splits a file, such as a model's dump, into a script for each PrimFunc. Needs no TVM."""
 
 import ast
 import re
-from collections import Counter, defaultdict
-from typing import Any
+from collections import Counter
 
 from tunery_core import limits
 from tunery_core.errors import BadInput, TooLarge
 from tunery_core.script.allowlist import DTYPES
+from tunery_core.script.excerpt import excerpt
 from tunery_core.script.finding import Found, find_functions
 from tunery_core.script.source import check_size
 from tunery_core.script.surroundings import Constants, Surroundings
@@ -43,8 +43,7 @@ def functions_of(script: str) -> list[Function]:
     lines, surroundings, functions = text.split("\n"), Surroundings(module), []
     for name, one in zip(_names(found), found, strict=True):
         constants = surroundings.constants_for(one)
-        whole = len(found) == 1 and size <= limits.SCRIPT_BYTES
-        alone = script if whole else _alone(one, lines, constants)
+        alone = excerpt(one, lines, constants)
         functions.append(
             Function(
                 name=name, script=alone, dimensions=_dimensions(one, constants), parameters=_parameters(one)
@@ -67,35 +66,6 @@ def _names(found: list[Found]) -> list[str]:
         name = ".".join([*owners * (plain[one.function.name] > 1), one.function.name])
         names.append(f"{name}.{one.function.lineno}" if name in names else name)
     return names
-
-
-def _alone(found: Found, lines: list[str], constants: Constants) -> str:
-    """The function's own lines, and of the code around it only what that makes of the names it uses."""
-    first, last = found.first_line, found.function.end_lineno or found.first_line
-    around: dict[int, list[str]] = defaultdict(list)
-    for name in sorted({node.id for node in ast.walk(found.function) if isinstance(node, ast.Name)}):
-        if name in constants.known:
-            around[1].append(f"{name} = {_spelled(name, constants.known[name])}")
-        elif 0 < (line := constants.computed.get(name, 0)) < first:
-            around[line].append(f"{name} = ...")
-        elif line > last:
-            around[1].append(f"{name} = 0")
-            around[line].append(f"global {name}")
-    indent = lines[found.function.lineno - 1][: found.function.col_offset]
-    kept = [""] * max([last, *around])
-    for line, statements in around.items():
-        kept[line - 1] = "; ".join(statements)
-    kept[first - 1 : last] = [line.removeprefix(indent) for line in lines[first - 1 : last]]
-    return "\n".join(kept) + "\n"
-
-
-def _spelled(name: str, value: Any) -> str:
-    if isinstance(value, Symbol):
-        return f"TypeVar({name!r})"
-    if isinstance(value, tuple):
-        return f"({''.join(f'{_spelled(name, item)}, ' for item in value)})"
-    # Python prints an infinity as a number that overflows to it. A long integer has no decimal form.
-    return hex(value) if type(value) is int else ast.unparse(ast.Constant(value))
 
 
 def _parameters(found: Found) -> tuple[str, ...]:

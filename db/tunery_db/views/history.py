@@ -11,6 +11,7 @@ from tunery_core.errors import NotFound
 from tunery_core.wire import Json, TrialStatus
 from tunery_db.database import Database
 from tunery_db.records import Slot
+from tunery_db.results import SERVED
 from tunery_db.tables import bests, devices, jobs, results, trials
 
 
@@ -76,7 +77,7 @@ def code_of(db: Database, result: str) -> tuple[str, str, str]:
     """Its scheduled script, its generated source and its device. A withdrawn result is never served."""
     query = sa.select(*results.c["script", "source", "device"])
     with db.read() as connection:
-        row = connection.execute(query.where(results.c.id == result, results.c.withdrawn.is_(None))).first()
+        row = connection.execute(query.where(results.c.id == result, SERVED)).first()
     if row is None:
         raise NotFound(f"there is no result {result[:80]}, or it was withdrawn")
     return row.script, row.source, row.device

@@ -40,6 +40,9 @@ def reader():
         yield shared
 
 
+pytestmark = pytest.mark.usefixtures("own_account")
+
+
 class Browser(TestClient):
     """Each has an application of its own, as another API process would."""
 

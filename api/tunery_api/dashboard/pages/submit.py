@@ -5,6 +5,7 @@ from http import HTTPStatus
 from starlette.responses import RedirectResponse, Response
 
 from tunery_api.dashboard.visit import Visit
+from tunery_api.problems import cause_of
 from tunery_core import limits
 from tunery_core.devices import EMULATED
 from tunery_core.errors import BadInput, Error, Unavailable
@@ -13,6 +14,7 @@ from tunery_core.script.source import decode
 from tunery_core.shapes import parse_one_shape
 from tunery_core.wire import Input, JobRequest
 from tunery_db import fleet, results
+from tunery_db.database import DatabaseUnavailable
 
 _FIELDS = ("script", "device", "trials", "seconds", "shape", "retune", "pack")
 _LINES_AROUND = 2
@@ -56,6 +58,8 @@ def submit(visit: Visit) -> Response:
         if not typed.get("script", "").strip():
             typed["script"], is_shown = script, True
         job = visit.service.submit(_request(script, typed), visit.user)
+    except DatabaseUnavailable as error:
+        return _form(visit, typed, Unavailable(cause_of(error)), in_box=is_shown)
     except (BadInput, Unavailable) as error:
         if not isinstance(error, BadInput) or not error.line:
             return _form(visit, typed, error, in_box=is_shown)

@@ -1,0 +1,84 @@
+"""A stored result that fails its checks never returns, and one that waits for a check gets it."""
+
+import pytest
+import sqlalchemy as sa
+
+import tunery
+from tests.support.indexed import SCALE
+from tunery.backend import default_backend, follow
+from tunery_core.wire import WithdrawRequest
+from tunery_db.tables import results
+
+HINTS = [{"rule": "cpu_general", "parallel": False}]
+ONLY_AT_16 = "T.if_then_else(n0 == 16, T.float32(3), T.float32(2.0))"
+
+
+def tune(n, **options):
+    return tunery.tune(SCALE, "cpu", shape={"n": n}, **options or {"hints": HINTS})
+
+
+def best(n):
+    return tunery.best(SCALE, "cpu", shape={"n": n})
+
+
+def change(result, **columns):
+    """As if an earlier release, or another machine, had stored it so."""
+    with default_backend().db.write() as connection:
+        connection.execute(results.update().where(results.c.id == result.id).values(columns))
+
+
+def with_factor(result, factor):
+    assert "T.float32(2.0)" in result.script
+    return result.script.replace("T.float32(2.0)", factor)
+
+
+def withdraw(result):
+    backend = default_backend()
+    backend.withdraw(result.id, WithdrawRequest(reason="suspect"))
+    for job in backend.jobs(10):
+        follow(backend, job)
+
+
+def notes_of(result):
+    with default_backend().db.read() as connection:
+        return connection.execute(
+            sa.select(results.c["withdrawn", "set_aside"]).where(results.c.id == result.id)
+        ).one()
+
+
+def test_a_best_that_fails_in_a_final_is_withdrawn_at_every_size_and_stays_so():
+    wrong, twin = tune(16), tune(40)
+    for result in (wrong, twin):
+        change(result, script=with_factor(wrong, ONLY_AT_16), latency_ms=1e-9)
+    successor = tune(16, retune=True, trials=1)
+    assert (
+        best(16) == successor and best(40) is None and "whose checks it failed" in notes_of(wrong).withdrawn
+    )
+    withdraw(successor)
+    assert ONLY_AT_16 not in best(16).script
+
+
+def test_a_best_that_no_longer_compiles_is_set_aside():
+    broken = tune(16)
+    change(broken, script=with_factor(broken, "T.no_such_thing()"), latency_ms=1e-9)
+    successor = tune(16, retune=True, trials=1)
+    assert best(16) == successor and "compiling failed" in notes_of(broken).set_aside
+
+
+@pytest.mark.parametrize("wrong", [True, False])
+def test_a_script_that_is_withdrawn_at_one_size_is_checked_at_that_size_for_another(wrong):
+    first, twin = tune(16), tune(40)
+    script = with_factor(first, ONLY_AT_16) if wrong else first.script
+    for result in (first, twin):
+        change(result, script=script, latency_ms=1e-9)
+    default_backend().withdraw(first.id, WithdrawRequest(reason="suspect"))
+    assert best(40) is None
+    again = tune(40, trials=1)
+    assert best(40) == again != twin and bool(notes_of(twin).withdrawn) == wrong
+
+
+def test_a_loaded_result_that_claims_to_be_faster_meets_the_checks_first():
+    loaded, own = tune(16), tune(16, retune=True, trials=1)
+    change(loaded, script=with_factor(loaded, "T.float32(3)"), latency_ms=1e-9, loaded=True)
+    assert best(16) == own
+    assert "T.float32(3)" not in tune(16, retune=True, trials=1).script and notes_of(loaded).withdrawn
