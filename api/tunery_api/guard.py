@@ -123,8 +123,11 @@ def from_this_machine(scope: Scope) -> Caller:
     # nginx adds no header by default, and speaks HTTP/1.0.
     if scope["http_version"] == "1.0" or any(name.startswith(_FROM_PROXIES) for name in headers):
         raise Denied(f"this server has no tokens, so it takes no request through a proxy. {_ADVICE}")
-    if account_of(scope["client"], scope["server"]) != os.geteuid():
-        raise Denied(f"this server has no tokens, so it serves only the account that started it. {_ADVICE}")
+    if (account := account_of(scope["client"], scope["server"])) != os.geteuid():
+        unknown = ", and the kernel doesn't say whose this connection is" * (account is None)
+        raise Denied(
+            f"this server has no tokens, so it serves only the account that started it{unknown}. {_ADVICE}"
+        )
     if headers.get("origin", f"http://{host}") != f"http://{host}":
         raise Denied("this server doesn't take requests from other sites' pages")
     return LOCAL

@@ -67,7 +67,8 @@ def checked(
         try:
             return as_argument(argument)
         except (BufferError, RuntimeError, *_KINDS) as error:
-            raise refused(TypeError, f"argument {position} can't be passed to a kernel: {error}") from None
+            cause = str(error).partition("\n")[0]
+            raise refused(TypeError, f"argument {position} can't be passed to a kernel: {cause}") from None
 
     def kernel(*arguments: Any) -> None:
         position = 0

@@ -31,10 +31,10 @@ class Embedded(Service):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(EmptyDatabase(), LocalDelivery())
-        self._url, self._opening = settings.database, threading.Lock()
+        self._url, self._home, self._opening = settings.database, settings.home.expanduser(), threading.Lock()
         with contextlib.suppress(NoDatabase):
             self._open(create=False)
-        self.reader = RememberingReader(settings.home.expanduser() / READINGS)
+        self.reader = RememberingReader(self._home / READINGS)
         self._threads = settings.threads
         self._workers: dict[str, Worker] = {}
         self._turn = threading.Lock()
@@ -143,6 +143,9 @@ class Embedded(Service):
                     self._db = Database(self._url, create=create)
                 except NoDatabase as absent:
                     raise NoDatabase(f"{absent}; is TUNERY_HOME or TUNERY_DATABASE_URL right?") from None
+                # For the readings, where the database is elsewhere.
+                with contextlib.suppress(OSError):
+                    self._home.mkdir(0o700, parents=True, exist_ok=True)
 
     def _local_device(self, target: Target) -> Device:
         return local_devices(target, self._threads, self.reader.describe_target)[0]

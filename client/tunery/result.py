@@ -47,7 +47,7 @@ class Result(wire.Result):
         """The scheduled module, as a `tvm.s_tir.Schedule`."""
         from tvm.s_tir import Schedule
 
-        from tunery.verified import scheduled_function
+        from tunery_core.script.parse import scheduled_function
 
         return Schedule(scheduled_function(self))
 

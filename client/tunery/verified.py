@@ -8,18 +8,10 @@ from tvm import tirx
 from tunery.coverage import why_a_plan
 from tunery.guard.entry import Definition, Guard
 from tunery.result import Result
-from tunery_core import wire
-from tunery_core.errors import BadInput, Error
+from tunery_core.errors import Error
 from tunery_core.ir import PrimFunc, find, roles
-from tunery_core.script.keys import workload_key
-from tunery_core.script.parse import parse
-from tunery_core.script.screen import screen
+from tunery_core.script.parse import canonical_function, scheduled_function
 from tunery_core.versions import tvm_version
-
-
-def scheduled_function(result: wire.Result) -> PrimFunc:
-    screen(result.id, result.script, result.target)
-    return parse(result.script)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +33,7 @@ class Verified:
             )
         if result.definition is None:
             raise Error(f"result {result.id} has no `definition` to check a call against; upgrade the server")
-        if workload_key(result.definition) != result.workload:
-            raise BadInput(f"the definition of result {result.id} is not that of its workload")
-        screen(result.id, result.definition, {})
-        func, tuned = parse(result.definition), tuple(result.shape.values())
+        func, tuned = canonical_function(result.workload, result.definition), tuple(result.shape.values())
         return cls(Definition(func, scheduled_function(result), tuned), result.parameters)
 
     @property

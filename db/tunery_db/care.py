@@ -56,7 +56,7 @@ def withdraw(db: Database, result: str, by: str, reason: str, versions: tuple[st
 
 
 def prune(db: Database, older_than_days: float) -> int:
-    """Of each job that ended so long ago, its winner and its fastest few stay. Returns how many went."""
+    """Of each job that is so old, its winner, fastest few and wrong ones stay. Returns how many went."""
     old = jobs.c.ended_at < Now() - older_than_days * 86400, jobs.c.pruned.is_(None), ~jobs.c.cached
     query = sa.select(jobs.c.id, jobs.c.number, results.c.hint).outerjoin(
         results, results.c.id == jobs.c.result
@@ -71,7 +71,11 @@ def prune(db: Database, older_than_days: float) -> int:
                 fastest = passed.order_by(trials.c.latency_ms, trials.c.estimated_ms.nulls_last()).limit(
                     _KEPT
                 )
-                losing = trials.c.id.not_in(fastest.correlate(None)), trials.c.hint_key != digest(winner)
+                losing = (
+                    trials.c.id.not_in(fastest.correlate(None)),
+                    trials.c.hint_key != digest(winner),
+                    trials.c.status != "wrong_result",
+                )
                 count = connection.execute(trials.delete().where(trials.c.job == job, *losing)).rowcount
                 connection.execute(jobs.update().where(jobs.c.id == job).values(pruned=count))
                 total += count

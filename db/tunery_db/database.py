@@ -201,7 +201,8 @@ def _parsed(url: str) -> sa.URL:
     """No error quotes it: the password may lie anywhere in a URL that is malformed."""
     with contextlib.suppress(sa.exc.ArgumentError, ValueError):
         parsed = sa.make_url(url)
-        if parsed.get_backend_name() == "sqlite" or "@" not in f"{parsed.host}{parsed.database}":
+        misread = "@" in f"{parsed.host}{parsed.database}" or "password=" in url.rpartition("@")[0]
+        if parsed.get_backend_name() == "sqlite" or not misread:
             return parsed
     raise BadInput(
         "TUNERY_DATABASE_URL is not a URL, such as postgresql://user@host/tunery; percent-encode any password"

@@ -199,7 +199,12 @@ class Ledger:
             if is_best:
                 # Whoever allows packing is as well served by a faster kernel that needs none.
                 for pack in (True,) if winner.packing else (False, True):
-                    results.promote(self.db, connection, replace(task.order.slot, pack=pack), result, rival)
+                    place = replace(task.order.slot, pack=pack)
+                    # A loaded best that this final has not met has only its own word for its speed.
+                    unmet = results.loaded_best(connection, place) if pack == task.order.pack else None
+                    results.promote(
+                        self.db, connection, place, result, (winner.verified_on and unmet) or rival
+                    )
             end(connection, task.job, "succeeded", result=result, searched=searched)
 
     def fail(self, task: Task, error: str) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from tunery_core.errors import NotFound
+from tunery_core.shapes import Sizes
 from tunery_core.wire import Json, Page, Result, Trial, Workload
 from tunery_db.database import Database, Now
 from tunery_db.paging import page, where_given
-from tunery_db.records import Order, Slot, Winner, new_id
+from tunery_db.records import Order, Slot, Winner, digest, new_id
 from tunery_db.tables import bests, jobs, results, trials, workloads
 
 # Made once: building a statement costs more than running it.
@@ -108,6 +109,12 @@ def promote(db: Database, connection: sa.Connection, slot: Slot, result: str, ri
         connection.execute(bests.update().where(slot.matches(bests)).values(result=result))
 
 
+def loaded_best(connection: sa.Connection, slot: Slot) -> str | None:
+    """The best, if it has never been verified here."""
+    query = sa.select(results.c.id).join(bests, bests.c.result == results.c.id)
+    return connection.execute(query.where(slot.matches(bests), results.c.loaded)).scalar()
+
+
 def fastest_of(connection: sa.Connection, among: Sequence[str]) -> str | None:
     query = sa.select(results.c.id).where(results.c.id.in_(among))
     return connection.execute(query.order_by(*FASTEST_FIRST)).scalars().first()
@@ -117,6 +124,21 @@ def list_trials(db: Database, job: str, status: str | None, limit: int, cursor: 
     query = sa.select(trials).where(trials.c.job == job, *where_given(trials, status=status))
     with db.read() as connection:
         return page(connection, query, trials.c.id, _trial, limit, cursor)
+
+
+def wrong_at(db: Database, slot: Slot, hint: Json, code: str | None) -> set[Sizes]:
+    """The sizes at which a trial of this hint, or of this code, gave a wrong result on the slot's device."""
+    alike = (trials.c.hint_key == digest(hint)) | (trials.c.code == (code or ""))
+    query = (
+        sa.select(*jobs.c["workload", "sizes", "device", "tvm_version", "pack"])
+        .distinct()
+        .join_from(jobs, trials)
+    )
+    query = query.where(jobs.c.workload == slot.workload, jobs.c.device == slot.device, alike)
+    with db.read() as connection:
+        return {
+            Slot.of(row).sizes for row in connection.execute(query.where(trials.c.status == "wrong_result"))
+        }
 
 
 def job_trials(db: Database, job: str) -> list[Trial]:

@@ -183,6 +183,7 @@ def test_no_caller_learns_where_the_database_is(tmp_path):
     "setting",
     [
         {"TUNERY_DATABASE_URL": "postgresql://user:p@hunter2@127.0.0.1:1/db"},
+        {"TUNERY_DATABASE_URL": "postgresql://user@127.0.0.1:1/db?password=p@hunter2"},
         {"TUNERY_DATABASE_URL": "mysql://127.0.0.1:1/db?password=hunter2"},
         {"TUNERY_REDIS_URL": "redis://:hunter2/x@127.0.0.1:1/0"},
     ],

@@ -82,7 +82,7 @@ def test_an_intermediate_of_more_than_32_bits_of_elements_is_refused(way):
     greater = (x[:, None] < x).sum(1)
     assert (out == greater + greater[::-1]).all()
     for n in (46_341, 65_537):
-        with way.refuses(rf"argument 0 \(x\) has {n} on axis 0: .* would pass 2\^31 - 1 elements"):
+        with way.refuses(rf"argument 0 \(x\) has {n} on axis 0: .* would pass 2\^31 - 1"):
             kernel(np.zeros(n, "int8"), np.zeros(n, "int32"))
 
 
@@ -103,6 +103,39 @@ def test_a_narrow_index_below_zero_is_refused(way, index):
     kernel = way.kernel(script(arrays, ("8", "S", f"out[i] = table[{index}]")))
     with way.refuses(r"argument 0 \(ids\) gives"):
         kernel(np.full(8, -56, "int8"), fenced(np.ones(200, F), at_end=False), np.zeros(8, F))
+
+
+@pytest.mark.parametrize(
+    ("index", "dtype", "worst"),
+    [
+        ("T.max(T.min(ids[i], 15) - j, 0)", "int32", -(2**31)),
+        ("T.max(T.min(ids[i], 15) - j, 0)", "int64", -(2**63)),
+        ("T.min(T.max(ids[i], 0) << 1, 15)", "int32", 2**31 - 1),
+        ("T.min(T.max(ids[i], 0) * 3 // 4, 15)", "int32", 2**30),
+    ],
+)
+@pytest.mark.every(3)
+def test_an_index_that_overflows_within_its_clamp_is_refused(way, index, dtype, worst):
+    arrays = {"ids": ("8", dtype), "table": ("16", F), "out": ("8, 8", F)}
+    kernel, out = (
+        way.kernel(script(arrays, ("8, 8", "SS", f"out[i, j] = table[{index}]"))),
+        np.zeros((8, 8), F),
+    )
+    with way.refuses(r"argument 0 \(ids\) gives an index that overflows"):
+        kernel(np.full(8, worst, dtype), fenced(np.ones(16, F)), out)
+    kernel(np.full(8, 1000, dtype), fenced(np.ones(16, F)), out)
+    assert (out == 1).all()
+
+
+def test_a_number_may_be_negative_but_no_length_may_and_no_reduction_be_empty(way):
+    arrays, x = {"x": ("8, 16", F), "out": ("8", F), "d": "int32"}, fenced(np.ones((8, 16), F))
+    nest = ("8, 12 + d", "SR", "with T.init():", "    out[i] = T.float32(0)", "out[i] += x[i, j]")
+    kernel, out = way.kernel(script(arrays, nest), d=4), np.zeros(8, F)
+    kernel(x, out, -3)
+    assert (out == 9).all()
+    for d, cause in ((-12, "a reduction would have no steps"), (-13, "a length would be negative")):
+        with way.refuses(rf"argument 2 \(d\) is {d}: {cause}"):
+            kernel(x, out, d)
 
 
 @on_a_cpu
@@ -279,6 +312,6 @@ def test_no_python_of_a_servers_is_run(field, tmp_path):
         lambda: rekeyed.save(tmp_path),
         *[forged.schedule] * (field == "script"),
     ):
-        with pytest.raises(tunery.BadInput, match="result made"):
+        with pytest.raises(tunery.BadInput, match="result made|workload "):
             use()
     assert not (tmp_path / "ran").exists()

@@ -13,6 +13,7 @@ from tunery.exchange import dumps, exporting
 from tunery.models.kernels import kernels_of
 from tunery.models.lowering import lower
 from tunery.models.scheduled import with_schedules
+from tunery_core.dump.entries import DeviceEntry, LoadRequest
 from tunery_db import fleet
 
 TINY = WORKLOADS / "edge/gemv_tiny.py"
@@ -21,8 +22,7 @@ OTHER = CPU.model_copy(update={"target": CPU.target | {"mcpu": "another"}, "l2_b
 
 def test_the_embedded_worker_describes_this_machine_and_its_results_outlast_that(tmp_path, monkeypatch):
     backend, model = default_backend(), relax_module(op.abs, x=[24])
-    with backend.db.write() as connection:
-        fleet.add_device(backend.db, connection, OTHER)
+    backend.load(LoadRequest(entries=[DeviceEntry(kind="device", device=OTHER)]))
     result = tunery.tune(TINY, CPU.name, hints=[{"rule": "cpu_general", "parallel": False, "step": 1}])
     assert result.target == CPU.target and fleet.known_devices(backend.db) == [CPU]
     tunery.tune_module(model, CPU.name, trials=1, report=lambda report: None)
@@ -46,7 +46,7 @@ def test_a_model_is_built_for_the_target_that_serves_all_of_its_results():
     for archs in (["sm_90", "sm_90a"], ["sm_90a", "sm_90"]):
         results = {
             kernel: tunery.Result.model_construct(
-                script=lowered[kernel.functions[0]].script(), target={"kind": "cuda", "arch": arch}
+                id="made", script=lowered[kernel.functions[0]].script(), target={"kind": "cuda", "arch": arch}
             )
             for kernel, arch in zip(kernels, archs, strict=True)
         }

@@ -72,8 +72,8 @@ def test_a_save_that_is_killed_at_any_step_leaves_the_old_kernel_or_the_new(vers
 def test_ctrl_c_is_neither_swallowed_nor_taken_for_a_fault(versions, tmp_path, monkeypatch, becomes):
     export = tvm.runtime.Module.export_library
 
-    def interrupted(*arguments):
-        export(*arguments)
+    def interrupted(*arguments, **options):
+        export(*arguments, **options)
         try:
             signal.raise_signal(signal.SIGINT)
             time.sleep(5)

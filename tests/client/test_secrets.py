@@ -52,7 +52,16 @@ def files_with_the_secret(folder):
     ]
 
 
-@pytest.mark.parametrize("text", [FILE, FILE.replace("\n", "\r\n"), f"{SECRET}\n```python\n{FILE}```"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        FILE,
+        FILE.replace("\n", "\r\n"),
+        f"{SECRET}\n```python\n{FILE}```",
+        FILE.replace("@T.prim_func(s_tir=True)", "@(\nT.prim_func(s_tir=True))"),
+        FILE.replace("A[vi, vk]\n", "A[vi, vk] \\\n\n"),
+    ],
+)
 def test_only_the_function_is_sent(text):
     (function,) = functions_of(text)
     assert SECRET not in function.script and functions_of(function.script)[0] == function

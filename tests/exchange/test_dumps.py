@@ -100,6 +100,7 @@ DAMAGE = {
 def test_a_damaged_or_doctored_file_is_refused_whole(laptop, tmp_path, case):
     content, cause = DAMAGE[case]
     (tmp_path / "bad").write_bytes(content())
+    laptop.run("token", "create", "anyone", "--role", "read")
     laptop.run("dump", tmp_path / "before")
     status, _, error = laptop.run("load", tmp_path / "bad")
     assert status == 2 and "nothing is loaded" in error and re.search(cause, error), error
@@ -142,6 +143,7 @@ def test_a_dump_of_the_first_format_loads_however_it_was_saved(destination, tmp_
     for entry in map(json.loads, lines_of(FORMAT_1)[1:-1]):
         if result := entry.get("result"):
             result |= {"coverage": 1 if result["verified_on"] else None, "why_unchecked": None}
+            result |= dict.fromkeys(["cleared", "set_aside"])
         assert any(entry.items() <= found.items() for found in again)
 
 

@@ -6,8 +6,9 @@ import sqlalchemy as sa
 import tunery
 from tests.support.indexed import SCALE
 from tunery.backend import default_backend, follow
-from tunery_core.wire import WithdrawRequest
+from tunery_core.wire import PruneRequest, WithdrawRequest
 from tunery_db.tables import results
+from tunery_worker.examiner import Examiner
 
 HINTS = [{"rule": "cpu_general", "parallel": False}]
 ONLY_AT_16 = "T.if_then_else(n0 == 16, T.float32(3), T.float32(2.0))"
@@ -75,6 +76,28 @@ def test_a_script_that_is_withdrawn_at_one_size_is_checked_at_that_size_for_anot
     assert best(40) is None
     again = tune(40, trials=1)
     assert best(40) == again != twin and bool(notes_of(twin).withdrawn) == wrong
+
+
+def test_a_script_that_a_trial_found_wrong_at_one_size_wins_at_no_other(monkeypatch):
+    schedule = Examiner.schedule
+
+    def planted(examiner, hint):
+        kernel, facts = schedule(examiner, hint)
+        return kernel.model_copy(update={"script": with_factor(kernel, ONLY_AT_16)}), facts
+
+    monkeypatch.setattr(Examiner, "schedule", planted)
+    for n in (16, 24):
+        with pytest.raises(tunery.TuningFailed, match="wrong_result"):
+            tune(n)
+        default_backend().prune(PruneRequest(older_than_days=0))
+
+
+def test_no_loaded_result_stands_in_ahead_of_one_that_has_just_passed():
+    stored = [tune(16, hints=HINTS, retune=True) for _ in range(3)]
+    for number, result in enumerate(stored):
+        wrong = with_factor(result, f"T.float32({3 + number})")
+        change(result, script=wrong, latency_ms=1e-9, loaded=result.id != best(16).id)
+    assert tune(16, retune=True, trials=1) == best(16)
 
 
 def test_a_loaded_result_that_claims_to_be_faster_meets_the_checks_first():

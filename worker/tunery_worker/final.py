@@ -103,7 +103,7 @@ def _describe(examiner: Examiner, task: Task, winner: Finalist, latency_ms: floa
         pass_config=winner.kernel.pass_config,
         source=examiner.source(winner.kernel),
         packing=made.packing,
-        cleared=sorted(winner.twins) or None,
+        cleared=winner.twins or None,
     )
 
 

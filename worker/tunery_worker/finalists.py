@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from tunery_core.shapes import Sizes
 from tunery_core.wire import Result, Trial
-from tunery_db import withdrawals
+from tunery_db import results, withdrawals
 from tunery_db.ledger import Ledger
 from tunery_db.records import Task
 from tunery_worker.calls import Kernel, Verdict
@@ -16,8 +16,10 @@ from tunery_worker.rounds import known_trials
 class Finalist:
     entry: Trial | Result
     kernel: Kernel
-    # The withdrawn results that have its script. It must pass at their sizes too.
-    twins: dict[str, Sizes]
+    # The ids of the withdrawn results that have its script.
+    twins: list[str]
+    # It must also pass at their sizes, and at those where a trial like it was wrong.
+    also_at: set[Sizes]
     # Of the cases at the job's own sizes.
     verdicts: list[Verdict] = field(default_factory=list)
 
@@ -40,8 +42,8 @@ class Qualifier:
         """Those that pass every case. The very text that a result will keep is checked, on this worker."""
         own = self._task.order.sizes
         finalists = self._passing([f for entry in entries if (f := self._entered(entry))], own)
-        for sizes in sorted({sizes for finalist in finalists for sizes in finalist.twins.values()} - {own}):
-            due = [finalist for finalist in finalists if sizes in finalist.twins.values()]
+        for sizes in sorted({sizes for finalist in finalists for sizes in finalist.also_at} - {own}):
+            due = [finalist for finalist in finalists if sizes in finalist.also_at]
             failed = set(due) - set(self._passing(due, sizes))
             finalists = [finalist for finalist in finalists if finalist not in failed]
         self._any_passed |= bool(finalists)
@@ -72,7 +74,9 @@ class Qualifier:
         except Rejected as rejected:
             self.reject(entry, None, rejected)
             return None
-        return Finalist(entry, kernel, twins)
+        code = entry.code if isinstance(entry, Trial) else None
+        wrong_at = results.wrong_at(self._ledger.db, slot, entry.hint, code)
+        return Finalist(entry, kernel, sorted(twins), {*twins.values(), *wrong_at})
 
     def _passing(self, entered: list[Finalist], sizes: Sizes) -> list[Finalist]:
         own = sizes == self._task.order.sizes

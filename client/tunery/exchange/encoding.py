@@ -12,14 +12,12 @@ from tvm.s_tir import meta_schedule
 from tunery.exchange import calls
 from tunery.exchange.files import RECORDS, WORKLOADS
 from tunery.exchange.written import as_written
-from tunery.verified import scheduled_function
 from tunery_core.compile import mended_for_cpu
 from tunery_core.devices import Device
 from tunery_core.errors import BadInput
 from tunery_core.ir import PrimFunc, buffers, find, same, symbols
 from tunery_core.script.canonical import canonical_script
-from tunery_core.script.parse import parse
-from tunery_core.script.screen import screen
+from tunery_core.script.parse import canonical_function, parse, scheduled_function
 from tunery_core.script.source import prepare
 from tunery_core.wire import Json
 from tunery_rules.imported.allowlist import check_trace
@@ -27,9 +25,7 @@ from tunery_rules.imported.replay import replay, translated
 
 
 def records(spelling: calls.Spelling) -> calls.Records:
-    result = spelling.result
-    screen(result.id, spelling.workload.script, {})
-    canonical = parse(spelling.workload.script)
+    result, canonical = spelling.result, canonical_function(spelling.workload.key, spelling.workload.script)
     assert result.trace is not None and result.latency_ms is not None
     check_trace(result.trace)
     verified = scheduled_function(result)

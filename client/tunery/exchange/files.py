@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
-from tunery.interrupts import interrupts
 from tunery_core.errors import BadInput, Error
+from tunery_core.interrupts import interrupts
 from tunery_core.private import private
 
 WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"

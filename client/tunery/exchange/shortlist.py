@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tunery.exchange import calls
 from tunery.exchange.encoding import alike, senders_function, why_not_stock
 from tunery_core.errors import Error
-from tunery_core.script.parse import parse
+from tunery_core.script.parse import canonical_function
 from tunery_core.wire import Json
 from tunery_rules import planning
 from tunery_rules.analysis.function import analyze
@@ -25,7 +25,7 @@ def shortlist(search: calls.Search) -> calls.Shortlist:
 class _Sieve:
     def __init__(self, search: calls.Search) -> None:
         self._passed, self._device = search.passed, search.device
-        self._canonical = parse(search.workload.script)
+        self._canonical = canonical_function(search.workload.key, search.workload.script)
         self._written = senders_function(search.script) if search.script else None
         self._analysis = analyze(self._canonical, search.sizes)
 

@@ -85,7 +85,7 @@ class Guard:
         steps += arguments.in_their_places(places, self.written)
         if known := self.definition:
             sizes = Sizes(known.func, widen)
-            steps += [*sizes.none_negative(), when(sizes.nothing_to_do(), answer(False))]
+            steps += [*sizes.lengths_make_sense(), when(sizes.nothing_to_do(), answer(False))]
             steps += [*sizes.within_32_bits(known.scheduled, known.tuned), *sizes.in_bounds()]
         target = tvm.target.Target(host)
         attributes = {"calling_conv": _PACKED_CALLING_CONVENTION, "global_symbol": "__tvm_ffi_main"}

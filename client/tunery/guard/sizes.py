@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tvm import ir, s_tir, tirx
 
@@ -36,7 +37,7 @@ from tunery_core.ir import (
 )
 from tunery_rules.passes.compaction import compacted
 
-_TRUE = tirx.const(True, "bool")
+_ANY = -(2**63) + 2, 2**63 - 2
 
 
 class Sizes:
@@ -45,32 +46,39 @@ class Sizes:
     def __init__(self, func: PrimFunc, widen: Widener) -> None:
         self._func, self._widen, self._flow = func, widen, DataFlow(func)
         self._places = {widen(symbol): place for symbol, place in size_places(func.params).items()}
-        shapes = [list(buffer.shape) for buffer in buffers(func)]
-        lengths = set(scalars([shapes, [loop.extent for loop in find(func.body, tirx.For)]]))
-        # The canonical script and the rules take a length to be no less than 0.
         self._bounds = {
-            widen(symbol): (1, INT32_MAX)
-            if axis is not None
-            else (0 if symbol in lengths else INT32_MIN, INT32_MAX)
-            for symbol, (_, axis) in size_places(func.params).items()
+            widen(symbol): (1 if axis is not None else INT32_MIN, INT32_MAX)
             if dtype_of(symbol) == "int32"
+            else _ANY
+            for symbol, (_, axis) in size_places(func.params).items()
         }
-        self._bounds |= {size: (-(2**63) + 2, 2**63 - 2) for size in self._places if size not in self._bounds}
 
-    def none_negative(self) -> list[Stmt]:
-        lengths = (size for size, (least, _) in self._bounds.items() if least == 0)
-        return [when(size < 0, self._refusal([size], "a length can't be negative")) for size in lengths]
+    def lengths_make_sense(self) -> list[Stmt]:
+        """The script leaves the result of an empty reduction unwritten, and only some schedules do."""
+        lengths = [loop.extent for loop in find(self._func.body, tirx.For)]
+        lengths += [extent for buffer in buffers(self._func) for extent in buffer.shape]
+        steps = [
+            when(test, self._refusal(test, "a length would be negative")) for test in self._below(0, lengths)
+        ]
+        for block in (block for block in find(self._func.body, s_tir.SBlock) if block.init is not None):
+            reduced, kept = (
+                self._below(
+                    1, [a.dom.extent for a in block.iter_vars if (a.iter_type == a.CommReduce) == reduces]
+                )
+                for reduces in (True, False)
+            )
+            has_results = all_in_turn([tirx.Not(empty) for empty in kept])
+            steps += [
+                when(tirx.And(empty, has_results), self._refusal(empty, "a reduction would have no steps"))
+                for empty in reduced
+            ]
+        return steps
 
     def nothing_to_do(self) -> Expr:
         """Is every store inside an empty loop? A schedule may then have no grid to launch."""
         nests = {access.loops for access in accesses(self._func.body) if access.value is not None}
-        empty = []
-        for nest in nests:
-            extents = (self._widen(loop.extent) for loop in nest if not self._flow.is_data(loop.extent))
-            fixed = [extent for extent in extents if set(scalars(extent)) <= set(self._places)]
-            tests = [all_in_turn([*steps_fit([extent]), extent <= 0]) for extent in fixed]
-            empty.append(functools.reduce(tirx.Or, tests, tirx.const(False, "bool")))
-        return all_in_turn(empty)
+        empty = (self._below(1, [loop.extent for loop in nest]) for nest in nests)
+        return all_in_turn([functools.reduce(tirx.Or, tests, tirx.const(False, "bool")) for tests in empty])
 
     def in_bounds(self) -> list[Stmt]:
         steps, seen = [], list[Claim]()
@@ -91,9 +99,18 @@ class Sizes:
             for condition in steps_fit(span):
                 if scalars(condition) and evaluate(condition, at_tuned):
                     conditions.setdefault(str(condition), condition)
-        too_large = "the kernel's loops or intermediate buffers would pass 2^31 - 1 elements"
+        too_large = "the kernel's loops, indices or intermediate buffers would pass 2^31 - 1"
         refusal = self._refusal(list(self._places), too_large)
         return [when(tirx.Not(all_in_turn(list(conditions.values()))), refusal)]
+
+    def _below(self, least: int, lengths: list[Expr]) -> list[Expr]:
+        """For each distinct length that sizes alone decide, whether it is below `least`."""
+        wide = {
+            str(w): w for w in (self._widen(n) for n in lengths if scalars(n) and not self._flow.is_data(n))
+        }
+        fixed = [length for length in wide.values() if set(scalars(length)) <= set(self._places)]
+        computable = map(self._widen.computable, fixed)
+        return [all_in_turn([*steps_fit([length]), length < least]) for length in computable]
 
     def _test(self, claim: Claim) -> list[Stmt]:
         """Nothing if it holds at every size. Else it tests the sizes and, if that fails, each point."""
@@ -146,7 +163,9 @@ class Sizes:
             "divide by zero" if claim.fault == "division" else "overflow int32"
         )
 
-    def _refusal(self, sizes: list[Var], outcome: str) -> Stmt:
+    def _refusal(self, cause: Any, outcome: str) -> Stmt:
+        """It names the sizes that `cause` uses."""
+        sizes = [size for size in self._places if size in set(scalars(cause))]
         told = [
             f"argument {position} " + ("is %lld" if axis is None else f"has %lld on axis {axis}")
             for position, axis in (self._places[size] for size in sizes[:MOST_NUMBERS])

@@ -8,7 +8,6 @@ from tvm import tirx
 from tunery.models.graph import Module
 from tunery.models.kernels import Kernel
 from tunery.models.lowering import OPAQUE
-from tunery.verified import scheduled_function
 from tunery_core.bounds.checks import with_index_checks
 from tunery_core.compile import for_cpu
 from tunery_core.cuda.accumulation import with_cuda_fma, with_fused_accumulations
@@ -16,6 +15,7 @@ from tunery_core.cuda.arithmetic import before_lowering
 from tunery_core.gpus import arch_of
 from tunery_core.ir import PrimFunc, Stmt, rewrite
 from tunery_core.quotients import with_safe_quotients
+from tunery_core.script.parse import scheduled_function
 from tunery_core.wire import Json, Result
 
 # Otherwise TVM's build for a GPU would schedule and fuse it again.

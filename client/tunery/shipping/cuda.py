@@ -12,6 +12,7 @@ from tvm import ir, tirx
 from tvm.tirx.build import codegen_build
 
 from tunery.guard.entry import UNCHECKED
+from tunery.shipping.folder import LINK_OPTIONS
 from tunery.verified import Verified
 from tunery_core.bounds.integers import int64
 from tunery_core.bounds.stops import in_turn, when
@@ -60,7 +61,7 @@ def export_with_cubin(module: Any, source: str, cubin: bytes, path: Path, addons
         file.write_text("\n".join([*lines, '.section .note.GNU-stack,""', ""]), "utf-8")
         return str(file)
 
-    module.export_library(str(path), fpack_imports=pack_imports, addons=list(addons))
+    module.export_library(str(path), fpack_imports=pack_imports, addons=list(addons), options=LINK_OPTIONS)
 
 
 def _host_function(whole: Whole) -> PrimFunc:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from tunery.interrupts import interrupts
 from tunery_core.errors import BadInput, Error
+from tunery_core.interrupts import interrupts
 from tunery_core.wire import Frozen, Json, Result
 
 _STAGING = re.compile(r"\.tunery-\w{8}")
@@ -24,6 +24,9 @@ from runpy import run_path
 loader = Path(__file__).with_name({staging!r}) / {loader!r}
 globals().update(run_path(str(loader), run_name=__name__), __file__=__file__)
 """
+
+# Or a library that is linked into a program could have its kernel called by another one's `main`.
+LINK_OPTIONS = ["-Wl,-Bsymbolic"]
 
 
 class Manifest(Frozen):
@@ -104,7 +107,11 @@ def _files_of(folder: Path, name: str) -> set[str]:
     except (OSError, ValidationError):
         return set()
     own = re.compile(rf"(lib|load_)?{name}\..+")
-    return {file.name for file in folder.iterdir() if file.name in listed and own.fullmatch(file.name)}
+    return {
+        file.name
+        for file in folder.iterdir()
+        if file.name in listed and own.fullmatch(file.name) and not file.is_dir()
+    }
 
 
 @contextlib.contextmanager

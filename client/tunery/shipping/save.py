@@ -7,7 +7,7 @@ from pathlib import Path
 from tunery.guard.entry import UNCHECKED
 from tunery.result import Result
 from tunery.shipping.cuda import write_cuda_library
-from tunery.shipping.folder import loader_of, plain_name, replacing
+from tunery.shipping.folder import LINK_OPTIONS, loader_of, plain_name, replacing
 from tunery.shipping.loader import loader_text
 from tunery.verified import Verified
 from tunery_core.compile import compile_function, generated_source
@@ -42,7 +42,7 @@ def _write_library(result: Result, verified: Verified, path: Path) -> str:
         kernel = compile_function(verified.scheduled, result.target, result.pass_config, UNCHECKED)
         library = verified.guard.for_library("cpu", result.target)
         library.import_module(kernel)
-        library.export_library(str(path))
+        library.export_library(str(path), options=LINK_OPTIONS)
         return generated_source(kernel)
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:400]

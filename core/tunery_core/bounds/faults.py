@@ -13,6 +13,8 @@ from tunery_core.ir import Expr, PrimFunc, Stmt, Var, call_name, dtype_of, find,
 
 STATEMENTS = (tirx.BufferStore, tirx.Evaluate, tirx.Bind, tirx.IfThenElse, tirx.For, s_tir.SBlockRealize)
 _SUMS = (tirx.Add, tirx.Sub, tirx.Mul)
+_GROWING = (*_SUMS, tirx.LShift)
+_REMAINDERS = (tirx.Mod, tirx.FloorMod, tirx.BitwiseAnd)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +82,11 @@ class FaultFinder:
     def _of_access(self, buffer: Var, indices: Sequence[Expr]) -> list[Fault]:
         faults, whole = [], self._flow.whole(buffer)
         for axis, (index, extent) in enumerate(zip(indices, buffer.shape, strict=True)):
-            if not self._flow.is_data(index) or self._is_inside(index, extent):
+            if not self._flow.is_data(index):
+                continue
+            inside = self._is_inside(index, extent)
+            faults += self._overflows(index, outermost=not inside)
+            if inside:
                 continue
             (wide, casts), size, cause = _widened(index), extent.astype("int64"), self._cause(index)
             place = self._place(whole, axis)
@@ -96,11 +102,43 @@ class FaultFinder:
                 faults += self._of_inner_axes(index, whole)
         return faults
 
+    def _overflows(self, expr: Expr, outermost: bool = False) -> list[Fault]:
+        """TVM and the compilers assume that there is none, and would drop a clamp or a check on that ground.
+
+        The outermost sums are checked in 64 bits, and what a remainder is taken of may wrap, as a hash does.
+        """
+        if isinstance(expr, (ir.TensorLoad, *_REMAINDERS)) or not self._flow.is_data(expr):
+            return []
+        if call_name(expr) == "if_then_else":
+            condition, yes, no = expr.args
+            branches = ((condition, yes), (tirx.Not(condition), no))
+            return [fault.only_if(holds) for holds, branch in branches for fault in self._overflows(branch)]
+        outermost &= isinstance(expr, _SUMS)
+        faults = [fault for operand in _operands(expr) for fault in self._overflows(operand, outermost)]
+        if outermost or not isinstance(expr, _GROWING) or dtype_of(expr) not in ("int32", "int64"):
+            return faults
+        if dtype_of(expr) == "int32":
+            wide = type(expr)(expr.a.astype("int64"), expr.b.astype("int64"))
+            happens = _exceeds_32_bits(wide)
+        else:
+            a, b = expr.a.astype("float64"), expr.b.astype("float64")
+            rough = a * tirx.exp2(b) if isinstance(expr, tirx.LShift) else type(expr)(a, b)
+            happens = tirx.abs(rough) >= tirx.const(2.0**63 * 0.999, "float64")
+        told = f"{self._cause(expr)} gives an index that overflows on its way"
+        return [*faults, Fault(happens, "IndexError", told, told)]
+
     def _is_inside(self, index: Expr, extent: Expr) -> bool:
         """By its form, as a masked or a clamped index is. TVM takes every cast to keep its value."""
-        if dtype_of(index) not in ("int32", "int64") or not all(
-            map(_keeps_its_value, find(index, tirx.Cast))
-        ):
+        if dtype_of(index) not in ("int32", "int64"):
+            return False
+        if isinstance(index, tirx.BitwiseAnd) and isinstance(index.b, tirx.IntImm) and index.b.value >= 0:
+            return self._proves(index.b < extent)
+        values = _outside_loads(index)
+        wraps = [node for v in values if isinstance(v, _REMAINDERS) for node in _outside_loads(v)]
+        wraps += [v for v in values if dtype_of(v) not in ("int32", "int64")]
+        if any(isinstance(v, _GROWING) and self._flow.is_data(v) for v in wraps):
+            return False
+        if not all(_keeps_its_value(value) for value in values if isinstance(value, tirx.Cast)):
             return False
         size = extent.astype(dtype_of(index))
         return bool(self._analyzer.can_prove(index >= 0) and self._analyzer.can_prove(index < size))
@@ -144,9 +182,9 @@ class FaultFinder:
         return "an intermediate buffer" if position is None else f"axis {axis} of argument {position}"
 
     def _of_cast(self, cast: Expr) -> Fault:
-        shifted, cause = _bits(cast.value) + tirx.const(2**31, "uint64"), self._cause(cast)
+        cause = self._cause(cast)
         return Fault(
-            shifted >> tirx.const(32, "uint64") != tirx.const(0, "uint64"),
+            _exceeds_32_bits(cast.value),
             "IndexError",
             f"{cause} gives an index that is out of bounds",
             f"{cause} gives the index %lld, which is out of bounds",
@@ -176,6 +214,17 @@ class FaultFinder:
 def _bits(value: Expr) -> Expr:
     """As uint64. TVM would take a plain cast for one that keeps the value, and so drop a test of its sign."""
     return ~(~value.astype("int64")).astype("uint64")
+
+
+def _exceeds_32_bits(value: Expr) -> Expr:
+    shifted = _bits(value) + tirx.const(2**31, "uint64")
+    return shifted >> tirx.const(32, "uint64") != tirx.const(0, "uint64")
+
+
+def _outside_loads(expr: Expr) -> list[Expr]:
+    """Its nodes, but for those in the indices of its loads."""
+    inner = [] if isinstance(expr, ir.TensorLoad) else _operands(expr)
+    return [expr, *(node for operand in inner for node in _outside_loads(operand))]
 
 
 def _keeps_its_value(cast: Expr) -> bool:

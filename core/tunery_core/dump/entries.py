@@ -135,7 +135,7 @@ class JobEntry(Input):
     def screen(self) -> None:
         if (result := self.result) is not None:
             for script in (result.script, *(result.packing or {}).values()):
-                screen(result.id, script, result.target)
+                screen(f"result {result.id}", script, result.target)
 
 
 class TrialEntry(Input):

@@ -7,6 +7,7 @@ import warnings
 from collections import defaultdict
 from typing import Any
 
+from tunery_core.errors import BadInput
 from tunery_core.script.finding import Found, is_prim_func
 from tunery_core.script.surroundings import Constants
 from tunery_core.script.values import Symbol, is_store
@@ -25,11 +26,17 @@ def excerpt(found: Found, lines: list[str], constants: Constants) -> str:
         elif line > last:
             around[1].append(f"{name} = 0")
             around[line].append(f"global {name}")
-    indent = lines[function.lineno - 1][: function.col_offset]
     kept = [""] * max([last, *around])
     for line, statements in around.items():
         kept[line - 1] = "; ".join(statements)
-    kept[first - 1 : last] = _code_alone([line.removeprefix(indent) for line in lines[first - 1 : last]])
+    decorator = next(filter(is_prim_func, function.decorator_list))
+    kept[decorator.lineno - 1] = f"@{ast.unparse(decorator)}"
+    own = [
+        *lines[function.lineno - 1 : last - 1],
+        lines[last - 1].encode()[: function.end_col_offset].decode(),
+    ]
+    indent = own[0][: function.col_offset]
+    kept[function.lineno - 1 : last] = _code_alone([line.removeprefix(indent) for line in own])
     return "\n".join(kept) + "\n"
 
 
@@ -41,22 +48,22 @@ def _free_names(function: ast.FunctionDef) -> set[str]:
 
 
 def _code_alone(lines: list[str]) -> list[str]:
-    """Without comments, docstrings and other decorators."""
-    for token in list(tokenize.generate_tokens(io.StringIO("\n".join(lines) + "\n").readline)):
-        if token.type == tokenize.COMMENT:
-            row, column = token.start
-            lines[row - 1] = lines[row - 1][:column].rstrip()
-    with warnings.catch_warnings(action="ignore"):
-        (function,) = ast.parse("\n".join(lines)).body
-    assert isinstance(function, ast.FunctionDef)
+    """Without comments and docstrings."""
+    try:
+        for token in list(tokenize.generate_tokens(io.StringIO("\n".join(lines) + "\n").readline)):
+            if token.type == tokenize.COMMENT:
+                row, column = token.start
+                lines[row - 1] = lines[row - 1][:column].rstrip()
+        with warnings.catch_warnings(action="ignore"):
+            function = ast.parse("\n".join(lines))
+    except (SyntaxError, tokenize.TokenError, RecursionError, MemoryError):
+        raise BadInput("the function can't be read apart from its file; check its indentation") from None
     texts = [s for s in ast.walk(function) if isinstance(s, ast.Expr) and isinstance(s.value, ast.Constant)]
     for text in sorted(texts, key=lambda node: (node.lineno, node.col_offset), reverse=True):
         top, bottom = text.lineno - 1, (text.end_lineno or text.lineno) - 1
         before, after = lines[top].encode()[: text.col_offset], lines[bottom].encode()[text.end_col_offset :]
-        lines[top : bottom + 1] = f"{before.decode()}pass{after.decode()}".split("\n") + [""] * (bottom - top)
-    own = next(filter(is_prim_func, function.decorator_list))
-    if len(function.decorator_list) > 1:
-        lines[: function.lineno - 1] = [""] * (function.lineno - 2) + [f"@{ast.unparse(own)}"]
+        nothing = "(" + "\n" * (bottom - top) + '"")' if bottom > top else "pass"
+        lines[top : bottom + 1] = f"{before.decode()}{nothing}{after.decode()}".split("\n")
     return lines
 
 

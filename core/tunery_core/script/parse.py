@@ -8,6 +8,9 @@ from tvm.script.parser import tirx as tvmscript
 
 from tunery_core.errors import BadInput
 from tunery_core.ir import PrimFunc
+from tunery_core.script.keys import workload_key
+from tunery_core.script.screen import screen
+from tunery_core.wire import Result
 
 
 class _Decorator:
@@ -25,6 +28,20 @@ class _Namespace:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(tvmscript, name)
+
+
+def scheduled_function(result: Result) -> PrimFunc:
+    """A server or a dump may have sent any text."""
+    screen(f"result {result.id}", result.script, result.target)
+    return parse(result.script)
+
+
+def canonical_function(key: str, script: str) -> PrimFunc:
+    """Of a workload that a server has sent."""
+    if workload_key(script) != key:
+        raise BadInput(f"the script of workload {key[:80]} is not the one that its key stands for")
+    screen(f"workload {key}", script, {})
+    return parse(script)
 
 
 def parse(text: str, namespace: str = "T") -> PrimFunc:

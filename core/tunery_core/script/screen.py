@@ -28,9 +28,9 @@ _FOREIGN = re.compile(r"call_c?packed|call_kernel|import_(llvm|c)\b|\b(meta_var|
 _HARMLESS = re.compile(r"(?!.*(__|[\w)] *\())[\w .+\-*/%(),:]*", re.ASCII)
 
 
-def screen(result: str, script: str, target: Json) -> None:
+def screen(owner: str, script: str, target: Json) -> None:
     if cause := _objection(script, on_gpu=target.get("kind") == "cuda"):
-        raise BadInput(f"result {result[:80]} is no scheduled function: its script {cause}")
+        raise BadInput(f"{owner[:100]} is no scheduled function: its script {cause}")
 
 
 def _objection(script: str, on_gpu: bool) -> str | None:

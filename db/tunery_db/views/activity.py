@@ -11,6 +11,7 @@ from tunery_core.wire import JobStatus, TrialStatus
 from tunery_db.database import Database, Now
 from tunery_db.fleet import ALIVE_SECONDS
 from tunery_db.records import Caller, TaskKind
+from tunery_db.results import WHY_UNSERVED
 from tunery_db.tables import calls, jobs, results, tasks, trials, workers
 
 
@@ -39,7 +40,8 @@ class JobLine:
     trials_kept: int
     # Its result's latency or, while it runs, its fastest trial's.
     leading_ms: float | None
-    withdrawn: str | None
+    # Why its result is withdrawn or set aside.
+    unserved: str | None
 
     @property
     def trials_done(self) -> int:
@@ -101,7 +103,7 @@ _JOBS = sa.select(
         ),
         else_=sa.select(results.c.latency_ms).where(results.c.id == jobs.c.result).scalar_subquery(),
     ),
-    sa.select(results.c.withdrawn).where(results.c.id == jobs.c.result).scalar_subquery(),
+    sa.select(WHY_UNSERVED).where(results.c.id == jobs.c.result).scalar_subquery(),
 )
 
 

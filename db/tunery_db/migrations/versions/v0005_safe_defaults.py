@@ -35,8 +35,8 @@ def _set_twins_aside(connection: sa.Connection) -> None:
     unserved = "result IN (SELECT id FROM results WHERE set_aside IS NOT NULL)"
     heir = (
         "(SELECT id FROM results AS r WHERE (r.workload, r.sizes, r.device, r.tvm_version) = "
-        "(bests.workload, bests.sizes, bests.device, bests.tvm_version) AND (bests.pack OR r.packing IS NULL) "
-        "AND r.withdrawn IS NULL AND r.set_aside IS NULL "
+        "(bests.workload, bests.sizes, bests.device, bests.tvm_version) "
+        "AND (bests.pack OR r.packing IS NULL) AND r.withdrawn IS NULL AND r.set_aside IS NULL "
         "ORDER BY r.verified_on IS NULL, r.latency_ms, r.estimated_ms NULLS LAST LIMIT 1)"
     )
     op.execute(f"UPDATE bests SET result = coalesce({heir}, result) WHERE {unserved}")
