@@ -312,6 +312,6 @@ def test_no_python_of_a_servers_is_run(field, tmp_path):
         lambda: rekeyed.save(tmp_path),
         *[forged.schedule] * (field == "script"),
     ):
-        with pytest.raises(tunery.BadInput, match="result made|workload "):
+        with pytest.raises(tunery.BadInput, match=r"result made|workload "):
             use()
     assert not (tmp_path / "ran").exists()

@@ -71,7 +71,7 @@ def test_it_migrates_to_the_declared_tables_and_none_loses_its_rows(db, dump):
             if f"CREATE TABLE {name} (" in text:
                 count = connection.execute(sa.select(sa.func.count()).select_from(table)).scalar()
                 # The result that is set aside was the best with packing and without.
-                set_aside = 2 * (name in ("bests", "summaries"))
+                set_aside = {"bests": 2, "summaries": 1}.get(name, 0)
                 assert count == text.count(f"\nINSERT INTO {name} ") - set_aside > 0, name
         assert set(connection.execute(sa.select(metadata.tables["summaries"].c.coverage)).scalars()) <= {1}
     assert dump.stat().st_size < 150_000

@@ -70,7 +70,7 @@ def spelling_of(script, **shape):
     search = calls.Search(script=script, workload=found, sizes=shape.values(), device=CPU, passed=[], count=1)
     sch = planning.schedule(analysis, CPU, shortlist.shortlist(search).hints[0])
     made = {"script": scheduled_script(sch.mod["main"]), "trace": replayable_trace(parse(found.script), sch)}
-    result = Result.model_construct(**made, latency_ms=1.0, target=CPU.target, pass_config={})
+    result = Result.model_construct(id="made", **made, latency_ms=1.0, target=CPU.target, pass_config={})
     return calls.Spelling(script=script, workload=found, result=result, device=CPU)
 
 
