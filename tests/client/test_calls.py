@@ -160,6 +160,18 @@ def test_a_division_that_would_end_the_process_raises(way):
     assert (out == a // 7).all()
 
 
+@on_a_cpu
+@pytest.mark.parametrize(
+    "value", ["i // (n - 1)", "T.if_then_else(i % (n - 1) == 0, x[i], 0)", "x[i // (n - 1)]"]
+)
+@pytest.mark.every(2)
+def test_a_size_that_makes_a_divisor_zero_raises(way, value):
+    arrays = dict.fromkeys(["x", "out"], ("n", "int32"))
+    kernel = way.kernel(script(arrays, ("n", "S", f"out[i] = {value}"), sizes="n"), n=8)
+    with way.refuses(r"divisor of 0|divide by zero"):
+        kernel(np.ones(1, "int32"), np.ones(1, "int32"))
+
+
 def test_arrays_of_the_wrong_kind_are_refused(way):
     kernel, memory = way.kernel(SCALE, n=8), np.ones(32, F)
     x, out, frozen = memory[:8], memory[8:16], np.broadcast_to(np.ones(8, F), 8)

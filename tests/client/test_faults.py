@@ -75,9 +75,11 @@ class Team:
         redis.Redis.from_url(self.redis.url).flushall()
 
     def restart_redis(self):
+        self.wait_for_the_workers()
         self.redis.restart(signal.SIGKILL, 1)
 
     def restart_postgresql(self):
+        self.wait_for_the_workers()
         # SIGQUIT is a crash: it comes back by replaying its log.
         self.postgresql.restart(self._rng.choice([signal.SIGINT, signal.SIGQUIT]), 1)
 
@@ -110,6 +112,11 @@ class Team:
         self.orphans |= {lease: time.monotonic() for holder, lease in self._held() if holder == pid}
         self._add_worker()
         return [victim]
+
+    def wait_for_the_workers(self):
+        """One that starts while a server is down exits, and counts on its platform to start it again."""
+        for pid in list(self.workers):
+            wait_until(lambda pid=pid: f"-{pid}-" in self.log.read_text())
 
 
 @pytest.mark.timeout(1800)
@@ -172,8 +179,8 @@ def test_no_job_and_no_trial_is_lost(request, tmp_path):
         assert resumed and max(resumed.values()) < 30
 
         # Every process that was left alone is still at work, and leaves tidily.
+        team.wait_for_the_workers()
         for worker in team.workers.values():
-            wait_until(lambda pid=worker.pid: f"-{pid}-" in team.log.read_text())
             assert worker.poll() is None
             worker.terminate()
         assert {worker.wait(60) for worker in team.workers.values()} == {0}

@@ -86,7 +86,11 @@ class Guard:
         if known := self.definition:
             sizes = Sizes(known.func, widen)
             steps += [*sizes.lengths_make_sense(), when(sizes.nothing_to_do(), answer(False))]
-            steps += [*sizes.within_32_bits(known.scheduled, known.tuned), *sizes.in_bounds()]
+            steps += [
+                *sizes.within_32_bits(known.scheduled, known.tuned),
+                *sizes.divisors_not_zero(),
+                *sizes.in_bounds(),
+            ]
         target = tvm.target.Target(host)
         attributes = {"calling_conv": _PACKED_CALLING_CONVENTION, "global_symbol": "__tvm_ffi_main"}
         main = tirx.PrimFunc(params, in_turn(*steps, answer(True)), ir.PrimType("int32"))

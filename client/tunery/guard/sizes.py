@@ -12,6 +12,7 @@ from tunery_core.bounds.claims import Claim, claims_of
 from tunery_core.bounds.data import DataFlow
 from tunery_core.bounds.integers import (
     COMPARISONS,
+    DIVISIONS,
     INT32_MAX,
     INT32_MIN,
     Span,
@@ -31,6 +32,7 @@ from tunery_core.ir import (
     buffers,
     dtype_of,
     find,
+    is_float,
     same,
     scalars,
     substitute,
@@ -79,6 +81,13 @@ class Sizes:
         nests = {access.loops for access in accesses(self._func.body) if access.value is not None}
         empty = (self._below(1, [loop.extent for loop in nest]) for nest in nests)
         return all_in_turn([functools.reduce(tirx.Or, tests, tirx.const(False, "bool")) for tests in empty])
+
+    def divisors_not_zero(self) -> list[Stmt]:
+        """Those of conditions, which a schedule may work out anywhere. The kernel checks those of values."""
+        tests = [guard for access in accesses(self._func.body) for guard in access.guards]
+        divisors = [node.b for node in find(tests, DIVISIONS) if not is_float(dtype_of(node))]
+        zeros = self._below(1, [tirx.Max(divisor, -divisor) for divisor in divisors])
+        return [when(zero, self._refusal(zero, "a condition would divide by zero")) for zero in zeros]
 
     def in_bounds(self) -> list[Stmt]:
         steps, seen = [], list[Claim]()

@@ -51,7 +51,8 @@ class FaultFinder:
     def before(self, stmt: Stmt) -> list[Fault]:
         """Without those of the statements inside it. Each can be tested safely if none before it happens."""
         if isinstance(stmt, tirx.BufferStore):
-            faults = self._within([stmt.value, *stmt.indices]) + self._of_access(stmt.buffer, stmt.indices)
+            faults = self._within([stmt.value], as_value=True) + self._within(stmt.indices)
+            faults += self._of_access(stmt.buffer, stmt.indices)
         elif isinstance(stmt, tirx.For):
             ends = [stmt.min, stmt.extent]
             casts = [cast for end in ends if self._flow.is_data(end) for cast in _widened(end)[1]]
@@ -63,19 +64,24 @@ class FaultFinder:
             faults = self._within([stmt.condition if isinstance(stmt, tirx.IfThenElse) else stmt.value])
         return [f for n, f in enumerate(faults) if not any(same(f.happens, e.happens) for e in faults[:n])]
 
-    def _within(self, exprs: Iterable[Expr]) -> list[Fault]:
+    def _within(self, exprs: Iterable[Expr], as_value: bool = False) -> list[Fault]:
+        """Where sizes alone decide an index, its divisors are tested before the call."""
         faults: list[Fault] = []
         for expr in exprs:
             if call_name(expr) == "if_then_else":
                 condition, yes, no = expr.args
                 faults += self._within([condition])
-                faults += [fault.only_if(condition) for fault in self._within([yes])]
-                faults += [fault.only_if(tirx.Not(condition)) for fault in self._within([no])]
+                faults += [fault.only_if(condition) for fault in self._within([yes], as_value)]
+                faults += [fault.only_if(tirx.Not(condition)) for fault in self._within([no], as_value)]
                 continue
-            faults += self._within(_operands(expr))
+            faults += self._within(_operands(expr), as_value and not isinstance(expr, ir.TensorLoad))
             if isinstance(expr, ir.TensorLoad):
                 faults += self._of_access(expr.source, expr.indices)
-            elif isinstance(expr, DIVISIONS) and self._may_trap(expr):
+            elif (
+                isinstance(expr, DIVISIONS)
+                and (as_value or self._flow.is_data(expr))
+                and self._may_trap(expr)
+            ):
                 faults += self._of_division(expr)
         return faults
 
