@@ -79,6 +79,17 @@ def embeddings(folder: str) -> None:
         print(f"  {tokens} of {rows}x{width} {dtype}: {bare:.0f} {built / bare:.3f} {saved / bare:.3f}")
 
 
+def gathered_product(folder: str) -> None:
+    ids, x, w = te.placeholder((256,), "int32"), te.placeholder((1000, 512)), te.placeholder((512, 512))
+    k = te.reduce_axis((0, 512))
+    product = te.compute((256, 512), lambda i, j: te.sum(x[ids[i], k] * w[k, j], k))
+    each = kernels(te.create_prim_func([ids, x, w, product]), folder, trials=8)
+    arrays = [np.random.default_rng(0).integers(0, 1000, 256, np.int32)]
+    arrays += [np.ones(shape, np.float32) for shape in ((1000, 512), (512, 512), (256, 512))]
+    bare, built, saved = microseconds([functools.partial(kernel, *arrays) for kernel in each])
+    print(f"256 gathered rows times a 512x512 matrix: {bare:.0f} {built / bare:.3f} {saved / bare:.3f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--threads", type=int, default=1)
@@ -87,6 +98,7 @@ def main() -> None:
         os.environ["TUNERY_HOME"] = folder
         small_calls(folder)
         embeddings(folder)
+        gathered_product(folder)
 
 
 if __name__ == "__main__":

@@ -75,6 +75,10 @@ BY_DATA = {
             )
         ],
     ),
+    "tiled product": (
+        {"ids": ("n", "int32"), "x": ("m, 32", F), "w": ("32, 32", F)} | OUT,
+        [("n, 32, 32", "SSR", *SUMS, "out[i, j] += x[ids[i], k] * w[k, j]")],
+    ),
     "codebook": (
         {"ids": ("32, 32", "uint8"), "x": ("n, 32", F), "book": ("32, m", F)} | OUT,
         [("n, 32, 32", "SSR", *SUMS, "out[i, j] += x[i, k] * book[j, ids[j, k]]")],

@@ -5,6 +5,7 @@ from tvm import ir, s_tir, tirx
 
 from tunery_core.bounds.data import DataFlow
 from tunery_core.bounds.faults import STATEMENTS, Fault, FaultFinder
+from tunery_core.bounds.hoisting import marked, marker, unless_any, with_checks_before
 from tunery_core.bounds.integers import int64
 from tunery_core.bounds.stops import device_assertion, in_turn, raising, trap, when
 from tunery_core.ir import PrimFunc, Stmt, dtype_of, find, rewrite
@@ -41,38 +42,45 @@ def _raising_at_the_end(func: PrimFunc) -> PrimFunc:
 
     To leave at once would leak the intermediates, and TVM's thread pool can lose the error of a task.
     """
-    finder, flow = FaultFinder(func, on_gpu=False), DataFlow(func)
+    finder, flow, faults = FaultFinder(func, on_gpu=False), DataFlow(func), list[Fault]()
     count = sum(len(finder.before(stmt)) for stmt in find(func.body, STATEMENTS))
     record = tirx.decl_buffer([1 + _FIGURES * count], "int64", "faults")
-    none_yet, reports = record[0] == int64(0), list[Stmt]()
-
-    def noted(fault: Fault) -> Stmt:
-        number, places = int64(len(reports) + 1), [1 + _FIGURES * len(reports) + n for n in range(_FIGURES)]
-        figures = list(zip(places, fault.figures, strict=False))
-        told = raising(fault.kind, fault.template, *(record[place] for place, _ in figures))
-        reports.append(when(record[0] == number, told))
-        stores = (tirx.BufferStore(record, figure.astype("int64"), [place]) for place, figure in figures)
-        return in_turn(*stores, tirx.BufferStore(record, number, [0]))
+    none_yet = record[0] == int64(0)
 
     def checked(stmt: Stmt) -> Stmt:
-        faults, guarded = finder.before(stmt), _in_lanes_if_safe(stmt)
-        if isinstance(stmt, tirx.For) and flow.is_data(stmt.extent):
-            # A wrong length may be billions.
-            guarded = when(none_yet, guarded)
-        if faults and isinstance(stmt, tirx.Bind):
-            value, guarded = stmt.value, in_turn()
-            for fault in reversed(faults):
-                value = tirx.if_then_else(fault.happens, tirx.const(0, dtype_of(value)), value)
-        for fault in reversed(faults):
-            guarded = tirx.IfThenElse(fault.happens, noted(fault), guarded)
-        return (
-            in_turn(guarded, tirx.Bind(stmt.var, value))
-            if faults and isinstance(stmt, tirx.Bind)
-            else guarded
+        own = finder.before(stmt)
+        checks = [(f.happens, marker(number, f.figures)) for number, f in enumerate(own, len(faults))]
+        faults.extend(own)
+        if isinstance(stmt, tirx.Bind) and checks:
+            value = stmt.value
+            for fails, _ in reversed(checks):
+                value = tirx.if_then_else(fails, tirx.const(0, dtype_of(value)), value)
+            return in_turn(unless_any(checks, in_turn()), tirx.Bind(stmt.var, value))
+        if not isinstance(stmt, tirx.For):
+            return unless_any(checks, stmt)
+        loop = with_checks_before(_in_lanes_if_safe(stmt), flow)
+        # A wrong length may be billions.
+        return unless_any(checks, when(none_yet, loop) if flow.is_data(stmt.extent) else loop)
+
+    def places(number: int) -> range:
+        return range(1 + _FIGURES * number, 1 + _FIGURES * number + len(faults[number].figures))
+
+    def noted(stmt: Stmt) -> Stmt:
+        if (found := marked(stmt)) is None:
+            return stmt
+        number, figures = found
+        stores = (
+            tirx.BufferStore(record, f.astype("int64"), [p])
+            for f, p in zip(figures, places(number), strict=True)
         )
+        return in_turn(*stores, tirx.BufferStore(record, int64(1 + number), [0]))
 
     # The `if` is always taken. It ends the life of the intermediates before anything is raised.
-    work = when(none_yet, rewrite(func.body, STATEMENTS, checked))
+    work = when(none_yet, rewrite(rewrite(func.body, STATEMENTS, checked), tirx.Evaluate, noted))
+    reports = (
+        when(record[0] == int64(1 + n), raising(fault.kind, fault.template, *(record[p] for p in places(n))))
+        for n, fault in enumerate(faults)
+    )
     body = in_turn(tirx.AllocBuffer(record), tirx.BufferStore(record, int64(0), [0]), work, *reports)
     return func.with_body(s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "checked", body)))
 
