@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from pydantic import Field
 
 from tunery_core import wire
+from tunery_core.interrupts import interrupts
 
 if TYPE_CHECKING:
     from tunery.packed import PackedKernel
@@ -66,6 +67,8 @@ class ResultSet(tuple[Result, ...]):
 
     def save(self, folder: str | os.PathLike[str], name: str = "kernel") -> Path:
         """As `Result.save`, with a library for each size and a loader that picks the nearest."""
-        from tunery.shipping.save import save
+        # TVM's imports pass over some errors.
+        with interrupts():
+            from tunery.shipping.save import save
 
         return save(self, Path(folder), name)

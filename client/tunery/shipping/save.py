@@ -12,6 +12,7 @@ from tunery.shipping.loader import loader_text
 from tunery.verified import Verified
 from tunery_core.compile import compile_function, generated_source
 from tunery_core.errors import BadInput, Error
+from tunery_core.interrupts import interrupts
 
 
 def save(results: Sequence[Result], folder: Path, name: str) -> Path:
@@ -19,7 +20,8 @@ def save(results: Sequence[Result], folder: Path, name: str) -> Path:
     if len({(result.workload, result.device) for result in results}) != 1:
         raise BadInput("results that are saved together must be of one function and one device")
     results = list({tuple(result.shape.values()): result for result in results}.values())
-    functions, name = [Verified.of(result) for result in results], plain_name(name)
+    with interrupts():
+        functions, name = [Verified.of(result) for result in results], plain_name(name)
     with replacing(folder, name, results) as staging:
         libraries = []
         for result, verified in zip(results, functions, strict=True):
