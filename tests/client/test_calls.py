@@ -123,8 +123,9 @@ def test_an_index_that_overflows_within_its_clamp_is_refused(way, index, dtype, 
     )
     with way.refuses(r"argument 0 \(ids\) gives an index that overflows"):
         kernel(np.full(8, worst, dtype), fenced(np.ones(16, F)), out)
-    kernel(np.full(8, 1000, dtype), fenced(np.ones(16, F)), out)
-    assert (out == 1).all()
+    for harmless in (1000, -1000):
+        kernel(np.full(8, harmless, dtype), fenced(np.full(16, harmless, F)), out)
+        assert (out == harmless).all()
 
 
 def test_a_number_may_be_negative_but_no_length_may_and_no_reduction_be_empty(way):

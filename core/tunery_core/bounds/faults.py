@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tvm import ir, s_tir, sym, tirx
 
 from tunery_core.bounds.data import DataFlow, listed
-from tunery_core.bounds.integers import DIVISIONS, INT32_MAX
+from tunery_core.bounds.integers import DIVISIONS, INT32_MAX, int64
 from tunery_core.errors import Error
 from tunery_core.ir import Expr, PrimFunc, Stmt, Var, call_name, dtype_of, find, is_float, same, scalars
 
@@ -223,8 +223,9 @@ def _bits(value: Expr) -> Expr:
 
 
 def _exceeds_32_bits(value: Expr) -> Expr:
-    shifted = _bits(value) + tirx.const(2**31, "uint64")
-    return shifted >> tirx.const(32, "uint64") != tirx.const(0, "uint64")
+    """Without a sum, which LLVM takes never to wrap, even if it is unsigned."""
+    wide = value.astype("int64")
+    return tirx.NE((wide >> int64(31)) ^ (wide >> int64(63)), int64(0))
 
 
 def _outside_loads(expr: Expr) -> list[Expr]:
