@@ -172,9 +172,10 @@ def test_indices_in_and_out_of_range(seed, tmp_path):
     text = script(parameters, *nests, sizes="nm", inside="".join(inside))
     print(name)
     kernels, draws = list(kernels_for(text, rng, tmp_path, n=rng.choice([8, 40]), m=48)), []
-    for low, past in [(1, -4), (1, -4), (1, -1), (-1, 0), (1, 1), (0, 30), (90, 99)]:
+    for low, past in [(1, -4), (1, -4), (1, -1), (-1, 0), (1, 1), (0, 30)]:
         sizes = {"n": rng.choice([1, 3, 16, 21]), "m": rng.randint(6, 20)}
         draws.append((sizes, (low, sizes["m"] + past)))
+    draws.append(({"n": 21, "m": 9}, (90, 108)))
     assert 0 < check_calls(parameters, nests, kernels, draws, rng) < len(draws)
 
 
