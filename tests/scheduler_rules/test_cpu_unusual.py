@@ -45,6 +45,18 @@ def test_an_index_that_wraps_around_is_not_read_as_a_run(column):
     check_each_rule(function(SQUARES, block("SS", f"B[v, r] = A[{index}]")), lambda a, _: a[places])
 
 
+@pytest.mark.parametrize(
+    "column", ["(r + 32) // 64", "(v % 4 + 2) // 4", "(r + 5) % 3", "(r % 8 - 3) // 8 + 1"]
+)
+@pytest.mark.every(2)
+def test_a_remainder_with_an_offset_is_divided_as_it_stands(column):
+    script = function(SQUARES, block("SS", f"B[v, r] = A[v, {column}]"))
+    places = eval(f"v, {column}", dict(zip("vr", np.indices((64, 64)), strict=True)))
+    check_each_rule(script, lambda a, _: a[places])
+    arguments = arguments_for(samples.analysis_of(script).func)
+    test_cuda_unusual.check_each_rule(script, arguments, arguments[0][places])
+
+
 def random_index(rng, depth):
     """It is Python and TVMScript alike."""
     if depth == 0:

@@ -13,7 +13,7 @@ from tunery.guard.arguments import POINTER, Arguments, Field, Kind
 from tunery.guard.sizes import Sizes
 from tunery_core.bounds.integers import Widener, int64
 from tunery_core.bounds.stops import in_turn, when
-from tunery_core.ir import Expr, PrimFunc, Stmt, Var, dtype_of, is_float
+from tunery_core.ir import Expr, PrimFunc, Stmt, Var, dtype_of, is_float, rewrite
 from tunery_core.wire import Json
 
 # In a saved library, the function that `main` calls once the checks have passed.
@@ -93,7 +93,19 @@ class Guard:
             ]
         target = tvm.target.Target(host)
         attributes = {"calling_conv": _PACKED_CALLING_CONVENTION, "global_symbol": "__tvm_ffi_main"}
-        main = tirx.PrimFunc(params, in_turn(*steps, answer(True)), ir.PrimType("int32"))
+        body = rewrite(in_turn(*steps, answer(True)), (tirx.FloorDiv, tirx.FloorMod), _truncating)
+        main = tirx.PrimFunc(params, body, ir.PrimType("int32"))
         main = main.with_attrs(attributes | {"target": target, "tirx.is_entry_func": True})
         _, finish_host, _ = tirx.get_tir_pipeline("s_tir")
         return codegen_build(finish_host()(ir.IRModule({"main": main})), target)
+
+
+def _truncating(node: Expr) -> Expr:
+    """TVM's own way names a temporary, and fails where one such division is inside another."""
+    if "int" not in dtype_of(node):
+        return node
+    rest, zero = tirx.Mod(node.a, node.b), tirx.const(0, dtype_of(node))
+    below = tirx.Or(tirx.And(rest < zero, node.b > zero), tirx.And(rest > zero, node.b < zero))
+    if isinstance(node, tirx.FloorMod):
+        return rest + tirx.Select(below, node.b, zero)
+    return tirx.Div(node.a, node.b) - below.astype(dtype_of(node))

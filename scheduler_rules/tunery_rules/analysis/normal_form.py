@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tvm import ir, s_tir, sym, tirx
+from tvm.error import InternalError
 from tvm.s_tir import Schedule, ScheduleError
 
 from tunery_core.errors import Error
@@ -134,7 +135,8 @@ def _one_loop_per_iterator(sch: Schedule, block: Any) -> None:
     variables = [tirx.Var(f"i{position}", axis.var.ty) for position, axis in enumerate(axes)]
     try:
         sch.transform_block_layout(handle, tirx.IndexMap(variables, [variables[p] for p in kept], None))
-    except ScheduleError:
+    # It divides by the step of an iterator that cancels out of an index.
+    except (ScheduleError, InternalError):
         raise NoNormalForm(f"TVM can't give block {block.name_hint} one loop per iterator") from None
 
 
