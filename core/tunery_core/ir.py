@@ -1,6 +1,6 @@
 """Small questions about TVM's IR that every package asks."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -86,6 +86,10 @@ def line_of(node: Any) -> int | None:
 
 def statements(stmt: Stmt) -> list[Stmt]:
     return [s for part in stmt.seq for s in statements(part)] if isinstance(stmt, tirx.SeqStmt) else [stmt]
+
+
+def sequence(parts: Sequence[Stmt]) -> Stmt:
+    return tirx.SeqStmt(parts) if len(parts) > 1 else parts[0] if parts else tirx.Evaluate(0)
 
 
 def top_level(func: PrimFunc) -> list[Stmt]:

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from tvm import ir, s_tir, sym, tirx
 
 from tunery_core.bounds.data import DataFlow, listed
-from tunery_core.bounds.integers import DIVISIONS, INT32_MAX, int64
+from tunery_core.bounds.integers import DIVISIONS, INT32_MAX, SUMS_AND_PRODUCTS, int64
 from tunery_core.errors import Error
 from tunery_core.ir import Expr, PrimFunc, Stmt, Var, call_name, dtype_of, find, is_float, same, scalars
 
 STATEMENTS = (tirx.BufferStore, tirx.Evaluate, tirx.Bind, tirx.IfThenElse, tirx.For, s_tir.SBlockRealize)
-_SUMS = (tirx.Add, tirx.Sub, tirx.Mul)
-_GROWING = (*_SUMS, tirx.LShift)
+_GROWING = (*SUMS_AND_PRODUCTS, tirx.LShift)
 _REMAINDERS = (tirx.Mod, tirx.FloorMod, tirx.BitwiseAnd)
 
 
@@ -119,7 +118,7 @@ class FaultFinder:
             condition, yes, no = expr.args
             branches = ((condition, yes), (tirx.Not(condition), no))
             return [fault.only_if(holds) for holds, branch in branches for fault in self._overflows(branch)]
-        outermost &= isinstance(expr, _SUMS)
+        outermost &= isinstance(expr, SUMS_AND_PRODUCTS)
         faults = [fault for operand in _operands(expr) for fault in self._overflows(operand, outermost)]
         if outermost or not isinstance(expr, _GROWING) or dtype_of(expr) not in ("int32", "int64"):
             return faults
@@ -242,7 +241,7 @@ def _keeps_its_value(cast: Expr) -> bool:
 
 def _widened(index: Expr) -> tuple[Expr, list[Expr]]:
     """Its sums and products in int64, and the casts among them that may have dropped bits."""
-    if isinstance(index, _SUMS) and dtype_of(index) == "int32":
+    if isinstance(index, SUMS_AND_PRODUCTS) and dtype_of(index) == "int32":
         (a, left), (b, right) = _widened(index.a), _widened(index.b)
         return type(index)(a, b), left + right
     narrows = isinstance(index, tirx.Cast) and dtype_of(index) == "int32" and "int64" in dtype_of(index.value)

@@ -11,7 +11,7 @@ INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 # Both ends belong to it.
 Span = tuple[Expr, Expr]
 
-_RINGS = (tirx.Add, tirx.Sub, tirx.Mul)
+SUMS_AND_PRODUCTS = (tirx.Add, tirx.Sub, tirx.Mul)
 DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 # It is counted in steps, so a proof doesn't depend on the machine's speed.
@@ -42,7 +42,7 @@ class Widener:
             return self._unknown(expr)
         if isinstance(expr, ir.Var):
             return self.variables.setdefault(expr, tirx.Var(expr.name, "int64"))
-        if isinstance(expr, _RINGS):
+        if isinstance(expr, SUMS_AND_PRODUCTS):
             return type(expr)(self(expr.a), self(expr.b))
         if isinstance(expr, tirx.Cast) and dtype_of(expr.value) in ("int32", "int64"):
             return self.exact(expr.value)
@@ -137,5 +137,5 @@ def proves(goal: Expr, facts: Iterable[Expr], sizes: Mapping[Var, tuple[int, int
 
 def steps_fit(values: Sequence[Expr]) -> list[Expr]:
     """That int32 holds each step of the values. None overflows while those before it hold."""
-    steps = find(list(values), (*_RINGS, ir.Var))
+    steps = find(list(values), (*SUMS_AND_PRODUCTS, ir.Var))
     return [tirx.And(step >= int64(INT32_MIN), step <= int64(INT32_MAX)) for step in steps]

@@ -2,7 +2,7 @@
 
 from tvm import ir, tirx
 
-from tunery_core.ir import Expr, Stmt
+from tunery_core.ir import Expr, Stmt, sequence
 
 MOST_NUMBERS = 12
 _MESSAGE_WORDS = 64
@@ -40,4 +40,4 @@ def when(condition: Expr, *steps: Stmt) -> Stmt:
 
 
 def in_turn(*steps: Stmt) -> Stmt:
-    return tirx.SeqStmt(steps) if len(steps) > 1 else steps[0] if steps else tirx.Evaluate(0)
+    return sequence(steps)

@@ -13,13 +13,25 @@ from tvm.s_tir import Schedule
 
 from tunery_core.devices import Device
 from tunery_core.evaluate import Undecidable, size_of
-from tunery_core.ir import Stmt, Var, accesses, find, loads, nest_of, rewrite, scalars, statements, substitute
+from tunery_core.ir import (
+    Stmt,
+    Var,
+    accesses,
+    find,
+    loads,
+    nest_of,
+    rewrite,
+    scalars,
+    sequence,
+    statements,
+    substitute,
+)
 from tunery_rules.analysis.dependence import independent_loops
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.cuda import cost
 from tunery_rules.cuda.hints import CudaHint, Threads
 from tunery_rules.hints import Rule
-from tunery_rules.writing.code import Code, ceil_div, constant, function_of, product, sequence, unravel
+from tunery_rules.writing.code import Code, ceil_div, constant, function_of, product, unravel
 
 _WITHOUT_BLOCKS = (
     s_tir.transform.LowerInitBlock,

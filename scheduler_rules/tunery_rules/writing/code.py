@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from tvm import ir, s_tir, sym, tirx
 
-from tunery_core.ir import Expr, PrimFunc, Stmt, Var, find, loads
+from tunery_core.ir import Expr, PrimFunc, Stmt, Var, find, loads, sequence
 
 WARP = 32
 VECTOR_BYTES = 16
@@ -44,10 +44,6 @@ def alignment(index: Expr) -> int:
     """A number that divides every value of the index; 0 if that is always 0."""
     found = sym.Analyzer().modular_set(index)
     return math.gcd(found.coeff, found.base)
-
-
-def sequence(parts: Sequence[Stmt]) -> Stmt:
-    return tirx.SeqStmt(parts) if len(parts) > 1 else parts[0] if parts else tirx.Evaluate(0)
 
 
 class Code:

@@ -20,6 +20,7 @@ from tunery_core.ir import (
     rewrite,
     same,
     scalars,
+    sequence,
     statements,
     substitute,
     top_level,
@@ -27,7 +28,7 @@ from tunery_core.ir import (
 from tunery_rules.analysis.access import Access, Iterator, describe_access
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.passes.starting_values import with_given_starts
-from tunery_rules.writing.code import constant, sequence
+from tunery_rules.writing.code import constant
 
 Axes = tuple[Iterator, ...]
 

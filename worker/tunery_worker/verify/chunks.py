@@ -15,12 +15,13 @@ from tunery_core.ir import (
     loads,
     nest_of,
     replaced,
+    sequence,
     substitute,
     top_level,
 )
 from tunery_rules.analysis.block import describe_block
 from tunery_rules.analysis.function import Analysis
-from tunery_rules.writing.code import ceil_div, product, sequence, unravel
+from tunery_rules.writing.code import ceil_div, product, unravel
 from tunery_rules.writing.operations import Operation, operation_of, size
 from tunery_rules.writing.reducers import Reducer, reducer_of
 

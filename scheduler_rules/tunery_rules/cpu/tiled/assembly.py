@@ -6,13 +6,12 @@ from tvm import ir, s_tir, tirx
 from tvm.s_tir import Schedule
 
 from tunery_core.devices import Device
-from tunery_core.ir import Stmt, find, loads, top_level
+from tunery_core.ir import Stmt, find, loads, sequence, top_level
 from tunery_rules.analysis.block import Block
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.cpu.streaming import default_tiling, schedule_blocks
 from tunery_rules.cpu.streaming_cost import estimate_blocks
 from tunery_rules.cpu.tiled.product import Product
-from tunery_rules.writing.code import sequence
 
 
 def rest_seconds(analysis: Analysis, device: Device, products: Sequence[Product], inline_exp: bool) -> float:

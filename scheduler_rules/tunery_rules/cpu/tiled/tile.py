@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tunery_core.ir import Expr, Stmt, Var, substitute
+from tunery_core.ir import Expr, Stmt, Var, sequence, substitute
 from tunery_rules.cpu.tiled.product import Point, Product
 from tunery_rules.cpu.tiled.vectors import along
 from tunery_rules.passes.prefetch import prefetched
-from tunery_rules.writing.code import Code, constant, integer, product, sequence, unravel
+from tunery_rules.writing.code import Code, constant, integer, product, unravel
 from tunery_rules.writing.operations import Axes, size
 
 # An operand's element: at a row or a column of the tile, and at one place for each axis of k.

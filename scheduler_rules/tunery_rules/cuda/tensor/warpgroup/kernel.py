@@ -3,7 +3,7 @@
 from tvm import ir, tirx
 
 from tunery_core.devices import Device
-from tunery_core.ir import Expr, Stmt, Var, call_name, dtype_of, rewrite
+from tunery_core.ir import Expr, Stmt, Var, call_name, dtype_of, rewrite, sequence
 from tunery_rules.cuda import reduction
 from tunery_rules.cuda.stages import Stage
 from tunery_rules.cuda.tensor.hints import WgmmaHint
@@ -19,7 +19,7 @@ from tunery_rules.cuda.tensor.warpgroup.specialized import Branching, Specialize
 from tunery_rules.cuda.tensor.warpgroup.tiling import GROUP, GroupTiling, tiling_of
 from tunery_rules.passes.permuted_layout import permute_tiles
 from tunery_rules.passes.warpgroups import SWIZZLE_PERIOD
-from tunery_rules.writing.code import Code, integer, sequence
+from tunery_rules.writing.code import Code, integer
 
 _SCOPE = "shared.dyn"
 _MOST_PROMISED = 2

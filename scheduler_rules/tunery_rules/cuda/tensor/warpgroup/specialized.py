@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tunery_core.ir import Expr, Var
+from tunery_core.ir import Expr, Var, sequence
 from tunery_rules.cuda.tensor.place import Block, block_at, named, output_tiles
 from tunery_rules.cuda.tensor.ptx import pointer
 from tunery_rules.cuda.tensor.warpgroup import ptx
@@ -18,7 +18,7 @@ from tunery_rules.cuda.tensor.warpgroup.group import Group
 from tunery_rules.cuda.tensor.warpgroup.maps import ITEMSIZE, SLAB
 from tunery_rules.cuda.tensor.warpgroup.registers import PRODUCER_REGISTERS
 from tunery_rules.cuda.tensor.warpgroup.tiling import MBARRIER_BYTES, GroupTiling
-from tunery_rules.writing.code import WARP, Code, ceil_div, sequence, unravel
+from tunery_rules.writing.code import WARP, Code, ceil_div, unravel
 
 
 class Branching(Code):
