@@ -39,6 +39,7 @@ def checked(
     is_torch: dict[type, bool] = {}
     torch: Any = None
     note_writes: Any = None
+    last_written = max(written)
 
     def refused(kind: type[Exception], message: str) -> Exception:
         known = {str(position): f" ({name})" for position, name in enumerate(names)}
@@ -71,16 +72,20 @@ def checked(
             raise refused(TypeError, f"argument {position} can't be passed to a kernel: {cause}") from None
 
     def kernel(*arguments: Any) -> None:
-        position = 0
-        for argument in arguments:
-            if type(argument) not in is_torch:
-                learn(type(argument))
-            if is_torch[type(argument)]:
-                if argument.is_neg() or (argument.requires_grad and torch.is_grad_enabled()):
+        try:
+            for argument in arguments:
+                if is_torch[type(argument)] and (
+                    argument.is_neg() or (argument.requires_grad and torch.is_grad_enabled())
+                ):
                     raise why_unfit(arguments, argument)
-                if position in written:
-                    note_writes(argument)
-            position += 1  # noqa: SIM113
+        except KeyError:
+            learn(type(argument))
+            return kernel(*arguments)
+        # With too few arguments, the native checks refuse the call.
+        if note_writes is not None and len(arguments) > last_written:
+            for position in written:
+                if is_torch[type(arguments[position])]:
+                    note_writes((arguments[position],))
         if callers is not None:
             callers.add(thread())
         try:
