@@ -54,6 +54,12 @@ def test_the_widest_instruction_compiles_where_two_blocks_share_the_registers():
     assert [used.spill_bytes for used in binary.resources.values()] == [0] and binary.slowdowns == ()
 
 
+@pytest.mark.parametrize("shape", [(64, 31, 96), (128, 127, 200), (128, 17, 1000)])
+def test_wgmma_stays_in_flight_with_whole_rows_and_odd_columns(shape):
+    script, _ = product(*shape, flip_b=False)
+    assert compiled(script, H100, COPIED | {"block": [64, 64]}).binary.slowdowns == ()
+
+
 @pytest.mark.thorough
 def test_the_assemblers_reason_for_giving_up_is_kept():
     source = 'extern "C" __device__ void absent(); extern "C" __global__ void calls() { absent(); }'

@@ -40,4 +40,7 @@ def run_copied(code: Code, block: Block, staged: Sequence[Var], group: Group) ->
         group.wait(1)
     group.wait(0)
     code.add(wait_for_copies(0))
-    group.finish(block)
+    # Always true, but the assembler can't tell. Without a branch here it may take the epilogue's reads
+    # for ones before the wait, and then serializes every wgmma.
+    with code.when(group.is_consumer):
+        group.finish(block)

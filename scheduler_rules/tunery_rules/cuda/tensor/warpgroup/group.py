@@ -27,6 +27,7 @@ class Group:
         self._bands, self._columns = tiling.hint.warpgroup[0] // ROWS, tiling.hint.warpgroup[1]
         self.number = code.array("group", 1, "int32")[0]
         code.store(self.number.source, 0, ptx.uniform(thread // GROUP))
+        self.is_consumer = self.number < tiling.groups
 
     def clear(self) -> None:
         with self._code.unrolled("sum", self._tiling.sums) as position:

@@ -47,7 +47,7 @@ class Specialized:
             code.add(ptx.fence_inits())
             code.add(ptx.fence_proxy())
         code.barrier()
-        with code.when(group.number < tiling.groups):
+        with code.when(group.is_consumer):
             if raised:
                 code.add(ptx.set_registers("inc", raised))
             with self._tiles() as (block, start):
