@@ -57,9 +57,9 @@ class _Statement:
         if letter not in _CONSTRAINTS:
             raise Unsupported(f"the asm constraint {constraint} is not emulated")
         name, kind = f"emu_operand_{number}", _CONSTRAINTS[letter]
-        if constraint == "+f" and "wgmma.mma_async" in self._text:
+        if "wgmma.mma_async" in self._text and (constraint == "+f" or self._is_fragment(number)):
             # It goes on using these registers after the statement.
-            self._values[f"%{number}"] = Value(f"&{expression}", "float*")
+            self._values[f"%{number}"] = Value(f"&{expression}", "float*" if letter == "f" else f"{kind}*")
             return
         bits = f"__builtin_bit_cast({kind}, +float{expression})" if letter == "f" else f"({kind}){expression}"
         qualifier = "constexpr " if letter == "n" else ""
@@ -68,6 +68,11 @@ class _Statement:
             value = f"__builtin_bit_cast(float, {name})" if letter == "f" else name
             self._after.append(f"{expression} = {value};")
         self._values[f"%{number}"] = Value(name, kind)
+
+    def _is_fragment(self, number: int) -> bool:
+        """Is the operand in a wgmma's second vector, which holds a?"""
+        fragment = re.search(r"\} ?, ?\{([^}]*)\}", self._text)
+        return fragment is not None and f"%{number}" in re.findall(r"%\d+", fragment[1])
 
     def _step(self, line: str, arch: int) -> str:
         if declared := re.fullmatch(r"\.reg \.(\w+) ([%\w]+)", line):

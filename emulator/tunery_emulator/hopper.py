@@ -21,15 +21,18 @@ def _wgmma(use: Use) -> str:
     n = int(use.form[1])
     if n % 8 or not 8 <= n <= 256:
         raise Unsupported(f"the PTX instruction {use.form[0]} is not emulated")
-    sums, *others = use.expect(n // 2, *[1] * 7)
-    a, b, adds, sign_a, sign_b, trans_a, trans_b = (value.code for (value,) in others)
+    # From registers, a has no descriptor and can't be transposed.
+    held = len(use.operands) > 1 and len(use.operands[1]) > 1
+    sums, a, *others = use.expect(n // 2, *([4, *[1] * 5] if held else [1] * 7))
+    b, adds, sign_a, sign_b, *turns = (value.code for (value,) in others)
     if any(value.kind != "float*" for value in sums):
         raise Unsupported('the sums of a wgmma must have the constraint "+f"')
-    signs, transposed = f"int({sign_a}), int({sign_b})", f"{trans_a} != 0, {trans_b} != 0"
-    form = f"{n}, emu::Element::{use.form[2]}, {adds}, {{{signs}}}, {{{transposed}}}"
+    transposed = ", ".join(f"{turn} != 0" for turn in ["0"] * held + turns)
+    form = f"{n}, emu::Element::{use.form[2]}, {adds}, {{int({sign_a}), int({sign_b})}}, {{{transposed}}}"
+    fragment = ", ".join(f"{{(float*){value.code}, 1}}" for value in a * held)
     return (
-        f"const emu::SumRun emu_sums[] = {{{', '.join(_runs(sums))}}}; "
-        f"emu::start_product({{{form}}}, {a}, {b}, emu_sums);"
+        f"const emu::SumRun emu_sums[] = {{{', '.join(_runs(sums))}}}, emu_held[4] = {{{fragment}}}; "
+        f"emu::start_product({{{form}}}, {0 if held else a[0].code}, {b}, emu_sums, {'emu_held' if held else 0});"
     )
 
 

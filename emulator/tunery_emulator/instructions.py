@@ -119,6 +119,28 @@ def _narrowing_cvt(use: Use) -> str:
     return f"{result.code} = emu::u32({value.code});"
 
 
+def _pair_cvt(use: Use) -> str:
+    """The first value goes to the upper half."""
+    use.needs(80)
+    (result,), *values = use.expect(1, 1, 1)
+    bits = 8 if use.form[1] == "bf16" else 5
+    upper, lower = (f"emu::u32(emu::narrow({bits}, {_real(value)}))" for (value,) in values)
+    return f"{result.code} = {upper} << 16 | {lower};"
+
+
+def _ex2(use: Use) -> str:
+    """With `ftz`, a subnormal result is 0."""
+    (result,), (value,) = use.expect(1, 1)
+    flushed = "emu_power < 0x1p-126f ? 0.0f : emu_power" if use.form[1] else "emu_power"
+    return (
+        f"float emu_power = exp2f({_real(value)}); {result.code} = __builtin_bit_cast(emu::u32, {flushed});"
+    )
+
+
+def _real(value: Value) -> str:
+    return f"__builtin_bit_cast(float, {value.code})"
+
+
 def _dp4a(use: Use) -> str:
     use.needs(61)
     (result,), (left,), (right,), (addend,) = use.expect(1, 1, 1, 1)
@@ -147,6 +169,8 @@ _INSTRUCTIONS: dict[str, Callable[[Use], str]] = {
     r"selp\.[bus]32": _selp,
     rf"cvta\.to{SHARED}\.u64": _cvta,
     r"cvt\.u32\.u64": _narrowing_cvt,
+    r"cvt\.rn\.(b?f16)x2\.f32": _pair_cvt,
+    r"ex2\.approx(\.ftz)?\.f32": _ex2,
     r"dp4a\.([us])32\.([us])32": _dp4a,
     **HOPPER,
 }

@@ -49,7 +49,9 @@ def on_gpu(device):
 
 def by_reference(script, arrays):
     analysis, runner = analysis_of(script), CpuRunner()
-    reference = CompiledReference(*compiled_reference(analysis, CPU, runner.register_scope, {}), runner)
+    reference = CompiledReference(
+        *compiled_reference(analysis, analysis, CPU, runner.register_scope, {}), runner
+    )
     for position, expected in reference.whole(recipe_for(analysis), arrays).items():
         arrays[position][...] = expected.values
 

@@ -78,9 +78,9 @@ def test_a_persistent_loop_that_stops_early_is_caught(monkeypatch):
 
 @pytest.mark.parametrize("hint", [PERSISTENT, MMA], ids=["wgmma", "mma"])
 def test_a_rasterization_that_repeats_one_tile_is_caught(hint, monkeypatch):
-    walk = place._walk
+    walk = place.walk
     monkeypatch.setattr(
-        place, "_walk", lambda code, n, *rest: walk(code, tirx.Select(tirx.EQ(n, 201), 200, n), *rest)
+        place, "walk", lambda code, n, *rest: walk(code, tirx.Select(tirx.EQ(n, 201), 200, n), *rest)
     )
     with pytest.raises(WrongResult, match=r"race.* writes in the same launch"):
         by_hint(LARGE, hint)
@@ -91,7 +91,7 @@ def test_a_rasterization_that_skips_tiles_of_the_narrow_panel_is_caught(monkeypa
         panel, within = number // (order.panel * counts[1]), number % (order.panel * counts[1])
         return panel * order.panel + within % order.panel, within // order.panel
 
-    monkeypatch.setattr(place, "_walk", walk)
+    monkeypatch.setattr(place, "walk", walk)
     with pytest.raises(WrongResult, match=r"no block writes p2\[2048, \d+\]|out of bounds"):
         by_hint(LARGE, MMA)
 

@@ -188,7 +188,7 @@ struct Thread {
   u32 fenced, fenced_for_all, fenced_barrier;
   const Mbarrier* awaited;
   u32 parity;
-  const SumRun* sums;
+  const SumRun *sums, *held;
 };
 
 struct Machine {

@@ -1,4 +1,5 @@
-// wgmma on 16-bit operands in dynamic shared memory. Each of a warpgroup's four warps sums 16 of the 64 rows.
+// wgmma on 16-bit operands in dynamic shared memory, or with a in registers.
+// Each of a warpgroup's four warps sums 16 of the 64 rows.
 #pragma once
 
 #include <initializer_list>
@@ -76,7 +77,19 @@ static void read_operand(Machine& m, const GroupProduct& form, int side, u64 bit
   }
 }
 
-// For the running thread.
+// A lane has two neighbours of rows `lane / 4` and 8 further, and then the same 8 further along k.
+static void read_fragments(const Thread* lanes, Element type, u32 first_row, GroupOperand& values) {
+  for (u32 lane = 0; lane < WARP; ++lane) {
+    for (u32 word = 0; word < 4; ++word) {
+      u16 pair[2];
+      memcpy(pair, lanes[lane].held[word].first, 4);
+      for (u32 i = 0; i < 2; ++i)
+        values[word / 2 * 8 + lane % 4 * 2 + i][first_row + word % 2 * 8 + lane / 4] = widened(type)[pair[i]];
+    }
+  }
+}
+
+// For the running thread. The registers of a need the same fence and wait.
 static void take_sums(Machine& m, const SumRun& run, Site site) {
   char* address = reinterpret_cast<char*>(run.first);
   Region* region = region_at(m, address);
@@ -122,15 +135,17 @@ VECTORISED static void add_terms(float* sums, const double* terms, u64 count, bo
   for (u64 i = 0; i < count; ++i) sums[i] = adds ? terms[i] + sums[i] : terms[i];
 }
 
-void start_product(GroupProduct form, u64 a, u64 b, const SumRun* sums) {
+void start_product(GroupProduct form, u64 a, u64 b, const SumRun* sums, const SumRun* held) {
   Machine& m = *current;
   Site site = CALLER(m);
   u32 number = m.thread / WARP;
   if ((number - number % GROUP_WARPS + GROUP_WARPS) * WARP > m.thread_count)
     fail(m, Fault::divergent_barrier, site, format("runs wgmma"), format(" in a warpgroup of fewer than 128 threads"));
   for (u32 i = 0, taken = 0; taken < form.n / 2; taken += sums[i++].count) take_sums(m, sums[i], site);
+  for (u32 i = 0; held && i < 4; ++i) take_sums(m, held[i], site);
   Thread& thread = m.threads[m.thread];
   thread.sums = sums;
+  thread.held = held;
   thread.given = a;
   thread.source = b;
   meet_whole_warp(m, site, [&](Thread* lanes) {
@@ -145,7 +160,8 @@ void start_product(GroupProduct form, u64 a, u64 b, const SumRun* sums) {
     spend(m, 16 * (GROUP_ROWS + form.n));
     GroupOperand left, right;
     double product[WARP_ROWS][MOST_COLUMNS];
-    read_operand(m, form, 0, a, left, site);
+    if (held) read_fragments(lanes, form.type, number % GROUP_WARPS * WARP_ROWS, left);
+    else read_operand(m, form, 0, a, left, site);
     read_operand(m, form, 1, b, right, site);
     multiply_rows(left, number % GROUP_WARPS * WARP_ROWS, right, form.n, form.signs[0] * form.signs[1], product);
     for (u32 lane = 0; lane < WARP; ++lane) {

@@ -51,7 +51,7 @@ def combine(
     if group.in_warp > 1:
         with rows.each(inside=False) as at, code.unrolled("level", group.in_warp.bit_length() - 1) as level:
             distance = (1 if group.adjacent else group.count) << level
-            rows.assign(others, [_exchanged(partial, distance) for partial in partials], at)
+            rows.assign(others, [exchanged(partial, distance) for partial in partials], at)
             rows.merge(reducer.merge, partials, others, at)
     if group.warps == 1:
         return
@@ -73,6 +73,6 @@ def combine(
             rows.merge(reducer.merge, partials, cells(warp + 1), at)
 
 
-def _exchanged(value: Expr, distance: Expr) -> Expr:
+def exchanged(value: Expr, distance: Expr) -> Expr:
     lanes = tirx.const(2**WARP - 1, "uint32")
     return tirx.call_intrin(dtype_of(value), "tirx.tvm_warp_shuffle_xor", lanes, value, distance, WARP, WARP)

@@ -50,7 +50,7 @@ class FragmentError(InvalidHint):
 class Fragment:
     """A buffer of fragments. `elements` are for the whole warp; an accumulator has no layout.
 
-    An operand of `wgmma` stays in shared memory, so it has no elements.
+    An operand of `wgmma` that stays in shared memory has no elements.
     """
 
     buffer: str
@@ -129,12 +129,18 @@ def _group_fragments(func: PrimFunc, multiplies: list[GroupMultiply], arch: int)
 
 
 def _group_operand(multiply: GroupMultiply, side: int) -> Fragment:
-    if isinstance(tile := described_tile(multiply.descriptors[side]), str):
+    descriptor, held = multiply.descriptors[side], multiply.a_in_registers and not side
+    if isinstance(tile := _buffer(descriptor) if held else described_tile(descriptor), str):
         raise FragmentError(tile)
+    if held and tile.scope() != "local":
+        raise FragmentError(f"{tile.name} is given to wgmma as registers, but its scope is {tile.scope()}")
     if dtype_of(tile) != multiply.dtype:
         raise FragmentError(f"{tile.name} holds {dtype_of(tile)}, but is multiplied as {multiply.dtype}")
     layout = "row_major" if multiply.transposed[side] == bool(side) else "col_major"
-    return Fragment(tile.name, "wgmma", "b" if side else "a", multiply.shape, layout, multiply.dtype, 0)
+    elements = _elements(tile) if held else 0
+    return Fragment(
+        tile.name, "wgmma", "b" if side else "a", multiply.shape, layout, multiply.dtype, elements
+    )
 
 
 def check_multiply(a: Fragment, b: Fragment, c: Fragment, arch: int) -> None:

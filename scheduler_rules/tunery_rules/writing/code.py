@@ -53,6 +53,11 @@ def unravel(flat: Expr, extents: Sequence[Expr | int]) -> list[Expr]:
     return [flat, *reversed(places)] if extents else []
 
 
+def point_of(axes: Axes, flat: Expr) -> dict[Var, Expr]:
+    places = unravel(flat, [axis.declared for axis in axes])
+    return {axis.var: place for axis, place in zip(axes, places, strict=True)}
+
+
 def flattened(places: Sequence[Expr | int], extents: Sequence[Expr | int]) -> Expr:
     """The way back from `unravel`."""
     index = integer(0)
@@ -92,6 +97,14 @@ class Code:
         var = tirx.Var(name, "int32")
         # A variable that is bound to one value would be simplified away.
         self._analyzer.bind(var, ir.Range(0, max(constant(extent) or 2**31 - 1, 2)))
+        return var
+
+    def named(self, name: str, value: Expr, extent: Expr | int) -> Expr:
+        """Worked out here and once, and known to lie in `range(extent)`."""
+        value = value if loads(value) else self.simplify(value)
+        if constant(extent := self.simplify(integer(extent))) == 1 or constant(value) is not None:
+            return integer(constant(value) or 0)
+        self.add(tirx.Bind(var := self.variable(name, extent), value))
         return var
 
     def bind(self, tag: str, extent: Expr | int) -> Expr:

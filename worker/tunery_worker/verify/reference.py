@@ -28,13 +28,15 @@ class Reference:
     bounded: list[int]
 
 
-def make_reference(plainly_scheduled: PrimFunc, register_scope: str, chunks: Mapping[str, int]) -> Reference:
+def make_reference(
+    plainly_scheduled: PrimFunc, register_scope: str, chunks: Mapping[str, int], skip_hidden: bool = False
+) -> Reference:
     """`chunks` says, by name, how many terms each element of a buffer of partial sums stands for."""
     mod = ir.IRModule({"main": with_nan_in_argmaxes(plainly_scheduled)})
     for lowering in _TO_PLAIN_LOOPS:
         mod = lowering()(mod)
     func = mod["main"]
-    rewriter = _Rewriter(func, register_scope, chunks)
+    rewriter = _Rewriter(func, register_scope, chunks, skip_hidden)
     # A buffer's error may come from one that is written after it, around a loop.
     while True:
         count = len(rewriter.errors)
@@ -66,8 +68,10 @@ def _like(buffer: Var, dtype: str, suffix: str) -> Var:
 
 
 class _Rewriter:
-    def __init__(self, func: PrimFunc, register_scope: str, chunks: Mapping[str, int]) -> None:
-        self._chunks = chunks
+    def __init__(
+        self, func: PrimFunc, register_scope: str, chunks: Mapping[str, int], skip_hidden: bool
+    ) -> None:
+        self._chunks, self._skip_hidden = chunks, skip_hidden
         self._register_scope = register_scope
         values = (access.value for access in accesses(func.body) if access.value is not None)
         doubles = any(str(kind.dtype) == "float64" for kind in find([*values, *buffers(func)], ir.PrimType))
@@ -130,7 +134,7 @@ class _Rewriter:
         return [*steps, tirx.BufferStore(self.wide[buffer], value, indices)]
 
     def _error(self, value: Expr, accumulates: bool = False) -> tuple[list[Stmt], Expr | None]:
-        bounds = Bounds(self.dtype, self._register_scope, self._lets, self._load)
+        bounds = Bounds(self.dtype, self._register_scope, self._lets, self._load, self._skip_hidden)
         if accumulates:
             terms = self._chunks.get(value.b.source.name, 1) if isinstance(value.b, ir.TensorLoad) else 1
             error = bounds.of_accumulation(value, terms).error

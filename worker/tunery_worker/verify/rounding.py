@@ -15,6 +15,7 @@ from tvm import ir, tirx
 from tunery_core.extremes import is_nan
 from tunery_core.ir import call_name, dtype_of, is_float, numpy_dtype
 from tunery_core.nodes import Expr, Stmt, Var
+from tunery_rules.analysis.masks import ABSORBING
 
 # Library functions are not correctly rounded.
 _FUNCTION_ULPS = 4
@@ -33,13 +34,20 @@ class Bounded:
 class Bounds:
     """Works out errors as `dtype`, in scalars of the storage `scope`.
 
-    `steps` gathers the statements that its results depend on.
+    `steps` gathers the statements that its results depend on. Where kernels `skip_hidden` keys, a NaN that
+    meets a mask or a weight of zero is not certain.
     """
 
     def __init__(
-        self, dtype: str, scope: str, known: Mapping[Var, Bounded], load: Callable[[Expr], Bounded]
+        self,
+        dtype: str,
+        scope: str,
+        known: Mapping[Var, Bounded],
+        load: Callable[[Expr], Bounded],
+        skip_hidden: bool = False,
     ) -> None:
         self.dtype = dtype
+        self._skip_hidden = skip_hidden
         self._scope = scope
         self.steps: list[Stmt] = []
         self._known = known
@@ -97,7 +105,12 @@ class Bounds:
         if exact and not rounds and not float_to_integer:
             return None
         if isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul):
-            return self._arithmetic(expr, value, *parts)
+            error = self._arithmetic(expr, value, *parts)
+            return (
+                self._where(self._is_hidden_nan(expr, value, parts), np.inf, error)
+                if rounds and self._skip_hidden
+                else error
+            )
         if isinstance(expr, tirx.Min | tirx.Max):
             return self._extreme(value, *parts)
         if isinstance(expr, tirx.Select):
@@ -149,6 +162,13 @@ class Bounds:
         )
         return self._where(self._is_infinite(value), self._where(masked, 0, np.inf), error)
 
+    def _is_hidden_nan(self, expr: Expr, value: Expr, parts: list[Bounded]) -> Expr:
+        sides = [self._wide(part.value) for part in parts]
+        hides = (
+            self._is_zero(x) if isinstance(expr, tirx.Mul) else x <= self.constant(ABSORBING) for x in sides
+        )
+        return tirx.all(is_nan(self._wide(value)), tirx.any(*hides))
+
     def _extreme(self, value: Expr, a: Bounded, b: Bounded) -> Expr:
         """The loser's error counts as far as it reaches past the winner."""
         both = self._bind(self._total([a, b]))
@@ -174,7 +194,7 @@ class Bounds:
         value, error = self._cell(dtype_of(expr)), self._cell(self.dtype)
         arms, exact = [], condition.error is None
         for operand in expr.args[1:]:
-            inner = Bounds(self.dtype, self._scope, self._known, self._load)
+            inner = Bounds(self.dtype, self._scope, self._known, self._load, self._skip_hidden)
             arm = inner.of(operand)
             stores = [
                 tirx.BufferStore(value, arm.value, [0]),

@@ -118,7 +118,7 @@ class EmulatedVerifier(Verifier):
         tile = self._slicer.typical(self._sizes, _cube(shape, _TILE, 0))
         runner, analysis = HOST.running.runner(), analyze(self._slicer.func, tile)
         return CompiledReference(
-            *compiled_reference(analysis, self._device, runner.register_scope, {}), runner
+            *compiled_reference(self._analysis, analysis, self._device, runner.register_scope, {}), runner
         )
 
     def _arguments(self, case: Case) -> tuple[list[Any], float]:

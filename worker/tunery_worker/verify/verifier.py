@@ -15,6 +15,7 @@ from tunery_core.ir import dtype_of, roles
 from tunery_core.script.read import check_sizes
 from tunery_core.shapes import Sizes
 from tunery_core.tensors import Array
+from tunery_rules.analysis.attention import attentions_of
 from tunery_rules.analysis.function import Analysis, analyze
 from tunery_rules.planning import plain_schedule
 from tunery_worker.verify.chunks import with_chunked_reductions
@@ -56,16 +57,19 @@ def checks_for(
         slices = {own: tuple(s for p in slicer.outputs for s in slicer.slices(own, p)) for own in recipes}
         func, sizes = slicer.func, slicer.typical(tuple(sizes))
     known = analysis if func is analysis.func else analyze(func, sizes)
-    module, signature = compiled_reference(known, device, register_scope, chunks)
+    module, signature = compiled_reference(analysis, known, device, register_scope, chunks)
     return Checklist(
         recipes=tuple(recipes.items()), signature=signature, slices=tuple(slices.items())
     ), module
 
 
 def compiled_reference(
-    analysis: Analysis, device: Device, register_scope: str, chunks: Mapping[str, int]
+    original: Analysis, analysis: Analysis, device: Device, register_scope: str, chunks: Mapping[str, int]
 ) -> tuple[Any, Signature]:
-    reference = make_reference(plain_schedule(analysis, device).mod["main"], register_scope, chunks)
+    """`analysis` is of the `original`, or of its form in slices or chunks."""
+    skip_hidden = any(found.mask.limits or found.softmax.zeroed for found in attentions_of(original))
+    plain = plain_schedule(analysis, device).mod["main"]
+    reference = make_reference(plain, register_scope, chunks, skip_hidden)
     signature = Signature(
         dtypes=tuple(map(dtype_of, reference.func.params)), bounded=tuple(reference.bounded)
     )

@@ -94,7 +94,8 @@ void commit_copies();
 void wait_for_copies(u32 groups_left);
 
 void fence_sums();
-void start_product(GroupProduct form, u64 a, u64 b, const SumRun* sums);
+// If a is in registers, `held` has those four.
+void start_product(GroupProduct form, u64 a, u64 b, const SumRun* sums, const SumRun* held);
 void commit_products();
 void wait_for_products(u32 groups_left);
 void fence_proxy();

@@ -26,13 +26,12 @@ from tunery_rules.cpu.tiled.tile import (
     Tasks,
     Tile,
     feed_of_a,
-    point_of,
     row_point,
     rows_array,
     spans,
 )
 from tunery_rules.cpu.tiled.vectors import along, pieces, transpose
-from tunery_rules.writing.code import Code, ceil_div, extent_of, integer
+from tunery_rules.writing.code import Code, ceil_div, extent_of, integer, point_of
 
 
 class PanelsHint(PackingHint):

@@ -24,13 +24,12 @@ from tunery_rules.cpu.tiled.tile import (
     Tile,
     feed_of_a,
     pitch_of_rows,
-    point_of,
     row_point,
     rows_array,
     spans,
 )
 from tunery_rules.cpu.tiled.vectors import along, copy_row
-from tunery_rules.writing.code import Code, ceil_div, extent_of, flattened, integer
+from tunery_rules.writing.code import Code, ceil_div, extent_of, flattened, integer, point_of
 
 # Each phase along the vectors is copied by code of its own.
 _MOST_PHASES = 32

@@ -13,7 +13,7 @@ from tunery_rules.analysis.access import Axes, size
 from tunery_rules.cpu.tiled.product import Point, Tiled
 from tunery_rules.cpu.tiled.vectors import along
 from tunery_rules.passes.prefetch import prefetched
-from tunery_rules.writing.code import Code, flattened, integer, product, unravel
+from tunery_rules.writing.code import Code, flattened, integer, point_of, product, unravel
 
 # An operand's element: at a row or a column of the tile, and at one place for each axis of k.
 Feed = Callable[[Expr, Sequence[Expr]], Expr]
@@ -40,11 +40,6 @@ def spans(code: Code, block: Expr, per_block: int, extent: Expr, step: int) -> I
     if constant(rest) != 0:
         with code.when(rest > 0, tirx.EQ(whole // per_block, block)):
             yield Span(whole % per_block, whole * step, rest, constant(rest) or step)
-
-
-def point_of(axes: Axes, flat: Expr) -> dict[Var, Expr]:
-    places = unravel(flat, [axis.declared for axis in axes])
-    return {axis.var: place for axis, place in zip(axes, places, strict=True)}
 
 
 @dataclass(frozen=True, eq=False)

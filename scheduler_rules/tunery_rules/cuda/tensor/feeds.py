@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from tvm import tirx
 
-from tunery_core.ir import scalars, substitute
+from tunery_core.ir import itemsize, scalars, substitute
 from tunery_core.nodes import Expr, Var
 from tunery_rules.analysis.access import Iterator as Axis
 from tunery_rules.cuda.staging import Copy
@@ -44,31 +44,8 @@ class Feed:
         copy.finish(self.staged, self._indices(copy, round_), not self.tile.turned)
 
     def start_async(self, round_: Expr) -> None:
-        code, copy = self._code, self._copy(round_)
-        found = guarded_load(copy.value)
-        assert found is not None
-        load, guards = found
-        conditions = [condition for span in copy.slice.spans for condition in span.conditions]
-        first = copy.slice.run(load.source, load.indices).first
-        assert first is not None
-        zeros = {span.chunk: integer(0) for span in copy.slice.spans}
-        for span in copy.slice.spans:
-            first = substitute(first, span.numbers)
-        # Where a thread's chunks lie at fixed distances, one address serves them all.
-        distance = code.simplify(first - substitute(first, zeros))
-        if set(scalars(distance)) <= set(zeros):
-            first = substitute(first, zeros)
-        else:
-            distance = integer(0)
-        with copy.slice.chunks(inside=False) as at, code.when(at(copy.spread.busy, 0)):
-            inside = code.undecided([at(condition, 0) for condition in (*conditions, *guards)])
-            target = ptx.address(self.staged, *(at(index, 0) for index in self._indices(copy, round_)))
-            source = ptx.address(code.view(load.source), at(first, 0))
-            offset, size = (
-                at(distance, 0).astype("int64") * self.tile.itemsize,
-                self.tile.lanes * self.tile.itemsize,
-            )
-            code.add(ptx.copy_async(target, source, offset, size, tirx.all(*inside or [tirx.const(True)])))
+        copy = self._copy(round_)
+        copy_async(self._code, copy, self.staged, self._indices(copy, round_))
 
     def _indices(self, copy: Copy, round_: Expr) -> list[Expr]:
         point = [copy.spread.line, copy.spread.column]
@@ -89,6 +66,44 @@ class Feed:
         sides = (own, k) if tile.operand.along_k or tile.transform else (k, own)
         points = spread(self._code, place.thread, tiling.threads, *sides, tile.lanes)
         return Copy(self._code, value, place.batch, points)
+
+
+def copy_async(code: Code, copy: Copy, tile: Var, indices: list[Expr], checked: bool = False) -> None:
+    """With zeros past the edges. If its place may come from data, that is `checked`: only within them."""
+    found, spans = guarded_load(copy.value), copy.slice.spans
+    assert found is not None
+    (load, guards), size = found, spans[-1].lanes * itemsize(tile)
+    conditions = [*(condition for span in spans for condition in span.conditions), *guards]
+    yes, no, none = tirx.const(True), tirx.const(False), tirx.const(0, "int64")
+    with copy.slice.chunks(inside=False) as at, code.when(at(copy.spread.busy, 0)):
+        inside = code.undecided([at(condition, 0) for condition in conditions])
+        target = ptx.address(tile, *(at(index, 0) for index in indices))
+        if not checked:
+            first, distance = (at(part, 0) for part in _first_and_distance(code, copy, load))
+            source, offset = ptx.address(code.view(load.source), first), distance.astype("int64")
+            code.add(
+                ptx.copy_async(target, source, offset * itemsize(tile), size, tirx.all(*inside or [yes]))
+            )
+            return
+        with code.when(*inside):
+            source = ptx.address(load.source, *(code.simplify(at(index, 0)) for index in load.indices))
+            code.add(ptx.copy_async(target, source, none, size, yes))
+        with code.otherwise() if inside else code.when(no):
+            source = ptx.address(load.source, *[integer(0)] * len(load.indices))
+            code.add(ptx.copy_async(target, source, none, size, no))
+
+
+def _first_and_distance(code: Code, copy: Copy, load: Expr) -> tuple[Expr, Expr]:
+    """Where a thread's chunks lie at fixed distances, one address serves them all."""
+    first = copy.slice.run(load.source, load.indices).first
+    assert first is not None
+    zeros = {span.chunk: integer(0) for span in copy.slice.spans}
+    for span in copy.slice.spans:
+        first = substitute(first, span.numbers)
+    distance = code.simplify(first - substitute(first, zeros))
+    return (
+        (substitute(first, zeros), distance) if set(scalars(distance)) <= set(zeros) else (first, integer(0))
+    )
 
 
 def start_async(feeds: Sequence[Feed], round_: Expr) -> None:

@@ -60,23 +60,16 @@ def block_at(code: Code, tiling: Blocking, tile: Expr, part: Expr, thread: Expr)
     """`tile` counts through the output's tiles in the order in which they are taken."""
     batch, counts = tiling.product.gemm.batch, _counts(code, tiling)
     outer, number = unravel(tile, [extent_of(batch), product(counts)])
-    numbers = _walk(code, code.simplify(number), counts, tiling.hint.rasterization)
+    numbers = walk(code, code.simplify(number), counts, tiling.hint.rasterization)
     rounds = code.simplify(rounds_of(tiling))
     return Block(tiling, outer, Span(code, batch, outer), numbers, part, rounds, thread)
 
 
 def named(code: Code, block: Block) -> Block:
     """With its place worked out here and once, and known to lie within the output."""
-
-    def name(label: str, value: Expr, extent: Expr) -> Expr:
-        if constant(extent := code.simplify(extent)) == 1:
-            return integer(0)
-        code.add(tirx.Bind(var := code.variable(label, extent), value))
-        return var
-
     batch, counts = block.tiling.product.gemm.batch, _counts(code, block.tiling)
-    outer = name("batch", block.batch_number, extent_of(batch))
-    row, column = map(name, ("row", "column"), block.numbers, counts)
+    outer = code.named("batch", block.batch_number, extent_of(batch))
+    row, column = map(code.named, ("row", "column"), block.numbers, counts)
     return replace(block, batch_number=outer, batch=Span(code, batch, outer), numbers=(row, column))
 
 
@@ -92,7 +85,7 @@ def _counts(code: Code, tiling: Blocking) -> list[Expr]:
     return [code.simplify(ceil_div(extent_of(tile.operand.axes), tile.length)) for tile in tiling.tiles]
 
 
-def _walk(code: Code, number: Expr, counts: list[Expr], order: Rasterization | None) -> tuple[Expr, Expr]:
+def walk(code: Code, number: Expr, counts: list[Expr], order: Rasterization | None) -> tuple[Expr, Expr]:
     if order is None:
         return number // counts[1], number % counts[1]
     across, along = counts if order.order == "row" else counts[::-1]

@@ -79,10 +79,13 @@ def guarded_load(value: Expr) -> tuple[Expr, list[Expr]] | None:
 
 
 @functools.lru_cache(64)
-def copyable_lanes(operand: Operand, along: Axes, across: Axes) -> int:
-    """How many elements on end can be moved as bytes, by one aligned access; 0 if they are worked out."""
+def copyable_lanes(operand: Operand, along: Axes, across: Axes, gathered: bool = False) -> int:
+    """How many elements on end can be moved as bytes, by one aligned access; 0 if they are worked out.
+
+    Their place may come from data only if they may be `gathered`.
+    """
     found = guarded_load(operand.value)
-    if found is None or loads([*found[0].indices, *found[1]]):
+    if found is None or (loads([*found[0].indices, *found[1]]) and not gathered):
         return 0
     load, guards = found
     lanes = math.gcd(most_lanes(along[-1:]), VECTOR_BYTES // itemsize(load))

@@ -58,6 +58,10 @@ def wait_for_copies(groups_left: int) -> Stmt:
     )
 
 
+def sync_warp() -> Stmt:
+    return statement("sync_warp()", "__syncwarp();")
+
+
 def statement(head: str, body: str, *arguments: Expr | int) -> Stmt:
     return tirx.Evaluate(function(head, body, *arguments))
 

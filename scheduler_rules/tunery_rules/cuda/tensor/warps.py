@@ -1,6 +1,7 @@
 """A warp's fragments, and its four operations on them, for each family of instructions."""
 
 import itertools
+from collections.abc import Sequence
 
 from tvm import tirx
 from tvm.backend.cuda.op import ptx_legacy_mma
@@ -13,9 +14,16 @@ from tunery_rules.cuda.tensor.packing import within_square
 from tunery_rules.cuda.tensor.place import Place
 from tunery_rules.cuda.tensor.tiling import SQUARE
 from tunery_rules.cuda.thread_slice import Span, ThreadSlice
+from tunery_rules.passes.fragments import Shape
 from tunery_rules.writing.code import WARP, Code
 
 _PTX_NAMES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
+
+
+def multiply_fragments(shape: Shape, dtypes: Sequence[str], a: Expr, b: Expr, sums: Expr) -> Expr:
+    """One `mma.sync`. Offsets go in the pointers: TVM may retype an array as vectors, and leaves others be."""
+    names = [_PTX_NAMES.get(dtype, dtype) for dtype in dtypes]
+    return ptx_legacy_mma("m{}n{}k{}".format(*shape), "row", "col", *names, a, 0, b, 0, sums, 0, False)
 
 
 class Wmma:
@@ -91,17 +99,15 @@ class Mma:
 
     def multiply(self, a: Expr, b: Expr, square: Expr) -> None:
         tiling, (left, right) = self._tiling, self._operands
-        m, n, k = tiling.shape
-        dtypes = [_PTX_NAMES.get(fragment.dtype, fragment.dtype) for fragment in tiling.fragments]
+        m, _, k = tiling.shape
+        dtypes = [fragment.dtype for fragment in tiling.fragments]
         for k_half, n_half, m_half in itertools.product(*map(range, (tiling.depth // k, 2, SQUARE // m))):
-            # The offsets go in the pointers: TVM may retype an array as vectors, and leaves other offsets be.
             operands = (
-                (ptx.pointer(left, (a * 4 + 2 * k_half + m_half) * self._per_word), 0),
-                (ptx.pointer(right, (b * 4 + 2 * n_half + k_half) * self._per_word), 0),
-                (ptx.pointer(self._sums, square * 8 + 4 * n_half + 2 * m_half), 0),
+                ptx.pointer(left, (a * 4 + 2 * k_half + m_half) * self._per_word),
+                ptx.pointer(right, (b * 4 + 2 * n_half + k_half) * self._per_word),
+                ptx.pointer(self._sums, square * 8 + 4 * n_half + 2 * m_half),
             )
-            call = ptx_legacy_mma(f"m{m}n{n}k{k}", "row", "col", *dtypes, *itertools.chain(*operands), False)
-            self._code.call(call)
+            self._code.call(multiply_fragments(tiling.shape, dtypes, *operands))
 
     def total(self, square: Expr, m_half: Expr, n_half: Expr, neighbour: Expr) -> Expr:
         return self._sums[square * 8 + 4 * n_half + 2 * m_half + neighbour]

@@ -4,6 +4,8 @@ Each warp has 16 of every 64 rows. Of those, lane `i` holds row `i // 4` and the
 8 columns, pair `i % 4`.
 """
 
+from dataclasses import dataclass
+
 from tvm import tirx
 
 from tunery_core.nodes import Expr, Var
@@ -56,7 +58,8 @@ class Group:
         thread = self._thread % tiling.threads
         down, across, warp, line, quarter = unravel(thread, [a.warps, b.warps, GROUP // WARP, 8, 4])
         with code.grid(band=self._bands, run=self._columns // 8 // pairs) as (band, run):
-            values = self._neighbours(band * (self._columns // 2) + run * 4 * pairs, pairs, quarter)
+            first = band * (self._columns // 2) + run * 4 * pairs
+            values = neighbours(code, self._sums, first, pairs, quarter)
             row = block.numbers[0] * a.length + (down * self._bands + band) * ROWS + warp * 16 + line
             column = block.numbers[1] * b.length + across * self._columns + run * 8 * pairs
             column += quarter % pairs * 8 + quarter // pairs * pairs * 2
@@ -67,33 +70,53 @@ class Group:
                 total = values[place // 2 * 4 + lines.chunk * 2 + place % 2]
                 Rows(code, stage, block.batch, lines, columns).finish(stage, total)
 
-    def _neighbours(self, first: Expr, pairs: int, quarter: Expr) -> Var:
-        """So many of the thread's pairs in each of its two rows, traded so that they lie side by side."""
-        code, values = self._code, self._code.array("values", 4 * pairs, "float32")
-        with code.unrolled("value", 4 * pairs) as value:
-            code.store(values, value, self._sums[first + value])
-        for distance in (distance for distance in (1, 2) if distance < pairs):
-            with code.unrolled("value", 2 * pairs) as value:
-                low = value // (4 * distance) * 8 * distance + value % (4 * distance)
-                places = pointer(values, low), pointer(values, low + 4 * distance)
-                code.add(ptx.trade(*places, quarter // distance % 2 > 0, distance))
-        return values
-
     def _descriptor(self, side: int, turn: Expr, own: Expr, step: Expr) -> Expr:
-        code, tile = self._code, self._tiling.tiles[side]
+        tile = self._tiling.tiles[side]
         number = self.number % tile.warps if side else self.number // self._tiling.tiles[1].warps
         first = number * self._tiling.hint.warpgroup[side] if tile.warps > 1 else integer(0)
-
-        def offset(own: Expr, k: Expr) -> Expr:
-            row, column = (own, k) if tile.k_major else (k, own)
-            return code.simplify((column // SLAB * tile.rows + row) * SLAB + column % SLAB)
-
-        start = self._tiling.start(side, turn) + offset(first, integer(0))
-        # Along k one instruction stays within a slab, and the leading offset is not read.
-        leading = VECTOR_BYTES if tile.k_major else tile.rows * ROW_BYTES
-        further = offset(own, step * DEPTH) // (VECTOR_BYTES // ITEMSIZE)
-        return ptx.descriptor(pointer(self._pool, start), leading, 8 * ROW_BYTES) + further.astype("uint64")
+        slabs = Slabs(self._pool, self._tiling.start(side, turn), tile.rows, tile.k_major)
+        return slabs.descriptor(self._code, first, own, step)
 
     def _hold(self) -> None:
-        with self._code.unrolled("sum", self._tiling.sums) as position:
-            self._code.add(ptx.hold(pointer(self._sums, position)))
+        hold(self._code, self._sums)
+
+
+@dataclass(frozen=True, eq=False)
+class Slabs:
+    """An operand's tile in shared memory, from element `start` of the pool: slabs of so many `rows`."""
+
+    pool: Var
+    start: Expr
+    rows: int
+    k_major: bool
+
+    def descriptor(self, code: Code, first: Expr, own: Expr, step: Expr) -> Expr:
+        """At `first + own` along the operand's own axis, and at this step along k."""
+
+        def offset(own: Expr, k: Expr) -> Expr:
+            row, column = (own, k) if self.k_major else (k, own)
+            return code.simplify((column // SLAB * self.rows + row) * SLAB + column % SLAB)
+
+        # Along k one instruction stays within a slab, and the leading offset is not read.
+        leading = VECTOR_BYTES if self.k_major else self.rows * ROW_BYTES
+        further = offset(own, step * DEPTH) // (VECTOR_BYTES // ITEMSIZE)
+        tile = pointer(self.pool, self.start + offset(first, integer(0)))
+        return ptx.descriptor(tile, leading, 8 * ROW_BYTES) + further.astype("uint64")
+
+
+def hold(code: Code, sums: Var) -> None:
+    with code.unrolled("sum", int(sums.shape[0])) as position:
+        code.add(ptx.hold(pointer(sums, position)))
+
+
+def neighbours(code: Code, sums: Var, first: Expr, pairs: int, quarter: Expr) -> Var:
+    """So many of the thread's pairs in each of its two rows, traded so that they lie side by side."""
+    values = code.array("values", 4 * pairs, "float32")
+    with code.unrolled("value", 4 * pairs) as value:
+        code.store(values, value, sums[first + value])
+    for distance in (distance for distance in (1, 2) if distance < pairs):
+        with code.unrolled("value", 2 * pairs) as value:
+            low = value // (4 * distance) * 8 * distance + value % (4 * distance)
+            places = pointer(values, low), pointer(values, low + 4 * distance)
+            code.add(ptx.trade(*places, quarter // distance % 2 > 0, distance))
+    return values

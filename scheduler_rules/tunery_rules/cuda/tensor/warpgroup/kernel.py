@@ -44,14 +44,14 @@ def _product(code: Code, tiling: GroupTiling, device: Device) -> Stmt:
     if not tiling.hint.use_tma:
         staged = [_staged(code, tiling, pool, side) for side in (0, 1)]
         run_copied(code, named(code, block_at(code, tiling, first, part, thread)), staged, group)
-        return permute_tiles(_kernel(code, resident), staged)
+        return permute_tiles(bounded_kernel(code, resident), staged)
     encoded = [m.encoded(f"{t.name}_map", t.rows) for m, t in zip(tiling.matrices, tiling.tiles, strict=True)]
     maps = [var for var, _ in encoded]
     Specialized(code, tiling, pool, maps, first, stride, part, thread).run(group, raised)
-    return sequence([*(stmt for _, making in encoded for stmt in making), _kernel(code, resident)])
+    return sequence([*(stmt for _, making in encoded for stmt in making), bounded_kernel(code, resident)])
 
 
-def _kernel(code: Code, resident: int) -> Stmt:
+def bounded_kernel(code: Code, resident: int) -> Stmt:
     """The assembler is told to leave registers for a second block, where the policy counts on one.
     That also fixes how many each thread starts with, which `setmaxnreg` relies on."""
 

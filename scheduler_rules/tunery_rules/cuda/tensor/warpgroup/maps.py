@@ -8,7 +8,8 @@ from tvm import ir, sym, tirx
 from tunery_core.cuda.program import L2_PROMOTION_BYTES, SWIZZLE_BYTES
 from tunery_core.ir import constant, dtype_of, substitute
 from tunery_core.nodes import Expr, Stmt, Var
-from tunery_rules.analysis.product import Operand, Product
+from tunery_rules.analysis.access import Axes
+from tunery_rules.analysis.product import Operand
 from tunery_rules.writing.code import VECTOR_BYTES, Code, alignment, extent_of, integer
 
 ITEMSIZE = 2
@@ -45,13 +46,13 @@ class Matrix:
 
 
 @functools.lru_cache(64)
-def matrix_of(gemm: Product, operand: Operand, dtype: str) -> Matrix | str:
+def matrix_of(operand: Operand, k: Axes, batch: Axes, dtype: str) -> Matrix | str:
     """Or why it is none."""
     load, name = operand.value, operand.dominant.buffer
     if not isinstance(load, ir.TensorLoad) or dtype_of(load) != dtype or len(operand.reads) > 1:
         return f"{name} is padded, gathered or converted on the way"
-    groups = [*((gemm.k, operand.axes) if operand.along_k else (operand.axes, gemm.k))]
-    groups += [(axis,) for axis in reversed(gemm.batch)]
+    groups = [*((k, operand.axes) if operand.along_k else (operand.axes, k))]
+    groups += [(axis,) for axis in reversed(batch)]
     index, analyzer = Code({}).flat(load.source, load.indices), sym.Analyzer()
     zeros = {axis.var: integer(0) for group in groups for axis in group}
     strides, rebuilt = [], integer(0)

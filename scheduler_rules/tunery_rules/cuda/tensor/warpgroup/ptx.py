@@ -5,6 +5,7 @@ from typing import Literal
 
 from tvm import tirx
 
+from tunery_core.ir import call_name
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.cuda.tensor.ptx import SHARED, function, statement
 from tunery_rules.passes.fragments import Shape
@@ -22,19 +23,28 @@ def descriptor(tile: Expr, leading_bytes: int, stride_bytes: int) -> Expr:
     )
 
 
-def multiply(shape: Shape, dtype: str, transposed: Sequence[bool], sums: Expr, a: Expr, b: Expr) -> Stmt:
-    """Starts `sums += a @ b`. An operand is `transposed` if it doesn't run along k."""
+def multiply(
+    shape: Shape, dtype: str, transposed: Sequence[bool], sums: Expr, a: Expr, b: Expr, adds: bool = True
+) -> Stmt:
+    """Starts `sums += a @ b`, or `sums = a @ b`. An operand is `transposed` if it doesn't run along k.
+
+    `a` is a descriptor, or else points to a fragment in registers.
+    """
     (m, n, k), kind, (turn_a, turn_b) = shape, _TYPES[dtype], map(int, transposed)
-    count = n // 2
+    count, is_held = n // 2, call_name(a) == "tvm_access_ptr"
     registers = ", ".join(f"%{i}" for i in range(count))
     outputs = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    left, inputs, turns = f"%{count + 1}", '"l"(a)', f"{turn_a}, {turn_b}"
+    if is_held:
+        left, turns = "{" + ", ".join(f"%{count + 1 + i}" for i in range(4)) + "}", f"{turn_b}"
+        inputs = ", ".join(f'"r"(((unsigned*)a)[{i}])' for i in range(4))
     return statement(
-        f"wgmma_m{m}n{n}k{k}_{dtype}_{turn_a}{turn_b}"
-        "(float* sums, unsigned long long a, unsigned long long b)",
-        'asm volatile("{ .reg .pred adds; setp.eq.b32 adds, 0, 0; "\n'
+        f"wgmma_m{m}n{n}k{k}_{dtype}_{'r' if is_held else turn_a}{turn_b}{'' if adds else '_anew'}"
+        f"(float* sums, {'void*' if is_held else 'unsigned long long'} a, unsigned long long b)",
+        f'asm volatile("{{ .reg .pred adds; setp.{"eq" if adds else "ne"}.b32 adds, 0, 0; "\n'
         f'    "wgmma.mma_async.sync.aligned.m{m}n{n}k{k}.f32.{kind}.{kind} "\n'
-        f'    "{{{registers}}}, %{count}, %{count + 1}, adds, 1, 1, {turn_a}, {turn_b}; }}"\n'
-        f'    : {outputs}\n    : "l"(a), "l"(b));',
+        f'    "{{{registers}}}, {left}, %{count}, adds, 1, 1, {turns}; }}"\n'
+        f'    : {outputs}\n    : "l"(b), {inputs});',
         *(sums, a, b),
     )
 

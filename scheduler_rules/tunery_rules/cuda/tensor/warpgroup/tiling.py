@@ -80,7 +80,8 @@ def hopper_product(stage: Stage, device: Device, order: tuple[int, ...] | None =
 
 
 def matrices_of(product: TensorProduct) -> list[Matrix | str]:
-    return [matrix_of(product.gemm, operand, product.inputs[0][0]) for operand in product.gemm.operands]
+    gemm = product.gemm
+    return [matrix_of(operand, gemm.k, gemm.batch, product.inputs[0][0]) for operand in gemm.operands]
 
 
 def tiling_of(stage: Stage, device: Device, hint: WgmmaHint) -> GroupTiling:
