@@ -75,8 +75,8 @@ def write_panels(found: Tiled, hint: PanelsHint) -> Stmt:
             for across in spans(code, column_block, hint.tiles[1], n, columns):
                 b = _feed_of_b(found, hint, batch, across, depth, packed_b)
                 with code.apart():
-                    tile = Tile(code, found, down.width, across.width, hint.vectorize)
-                    tile.accumulate(depth, a, b, _ahead(found, hint, batch, depth, down, across))
+                    tile = Tile(code, found.reducer, down.width, across.width, hint.vectorize)
+                    tile.accumulate(depth.extents, a, b, _ahead(found, hint, batch, depth, down, across))
                     if sums is not None:
                         at = (down.number * hint.tiles[1] + across.number) * rows * columns
                         with code.when(step > 0):

@@ -111,8 +111,8 @@ def write_planes(window: Window, hint: TiledHint) -> Stmt:
         a = feed_of_a(code, found, batch, down, depth, packed, vector)
         for across in spans(code, integer(0), run // columns + 1, integer(run), columns):
             with code.apart():
-                tile = Tile(code, found, down.width, across.width, vector)
-                tile.accumulate(depth, a, functools.partial(element, across.start))
+                tile = Tile(code, found.reducer, down.width, across.width, vector)
+                tile.accumulate(depth.extents, a, functools.partial(element, across.start))
             tile.store(totals, across.start, run)
         extents: list[Expr | int] = [height, *window.results(band)[1:]]
         with code.loop("row", down.length) as row, code.nested("line", extents[:-1]) as line:

@@ -10,6 +10,7 @@ from tvm import tirx
 from tunery_core.ir import constant, substitute
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.access import Axes, size
+from tunery_rules.analysis.reducers import Reducer
 from tunery_rules.cpu.tiled.product import Point, Tiled
 from tunery_rules.cpu.tiled.vectors import along
 from tunery_rules.passes.prefetch import prefetched
@@ -136,15 +137,17 @@ class Tasks(Code):
 class Tile:
     """Running totals. While they accumulate, every index into them is constant, so they are registers."""
 
-    def __init__(self, code: Code, found: Tiled, rows: int, columns: int, vector: int) -> None:
-        self._code, self._found = code, found
+    def __init__(self, code: Code, reducer: Reducer, rows: int, columns: int, vector: int) -> None:
+        self._code, self._reducer = code, reducer
         self._rows, self._vector, self._vectors = rows, vector, math.ceil(columns / vector)
-        self._totals = code.array("totals", rows * self._vectors * vector, found.dtype)
+        self._totals = code.array("totals", rows * self._vectors * vector, reducer.dtypes[0])
         with self._each() as (_, _, own):
-            code.store(self._totals, own, found.reducer.identities[0])
+            code.store(self._totals, own, reducer.identities[0])
 
-    def accumulate(self, depth: Depth, a: Feed | None, b: Feed, ahead: Ahead | None = None) -> None:
-        with self._code.nested("k", depth.extents) as places:
+    def accumulate(
+        self, extents: Sequence[Expr], a: Feed | None, b: Feed, ahead: Ahead | None = None
+    ) -> None:
+        with self._code.nested("k", extents) as places:
             if ahead:
                 self._code.add(prefetched(ahead(places)))
             with self._each() as (row, column, own):
@@ -162,7 +165,7 @@ class Tile:
             self._code.store(buffer, start + row * pitch + column, self._totals[own])
 
     def _take(self, own: Expr, term: Expr) -> None:
-        self._code.store(self._totals, own, self._found.reducer.merge([self._totals[own]], [term])[0])
+        self._code.store(self._totals, own, self._reducer.merge([self._totals[own]], [term])[0])
 
     @contextlib.contextmanager
     def _each(self) -> Iterator[tuple[Expr, Expr, Expr]]:
