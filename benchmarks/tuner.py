@@ -18,6 +18,8 @@ import tunery
 from tunery_core import limits
 from tunery_core.devices import local_cpu
 from tunery_core.queue import LocalDelivery
+from tunery_core.evaluate import shape_of
+from tunery_core.ir import symbols
 from tunery_core.script.parse import parse
 from tunery_core.script.read import read
 from tunery_core.script.source import prepare
@@ -71,9 +73,9 @@ class Tuner:
         self.worker = Worker(db, LocalDelivery(), self.device)
         self._db = db
 
-    def tune(self, script: str, trials: int = limits.DEFAULT_TRIALS) -> Tuned:
+    def tune(self, script: str, trials: int = limits.DEFAULT_TRIALS, **shape: int) -> Tuned:
         start = time.time()
-        workload, sizes = read(prepare(script), {})
+        workload, sizes = read(prepare(script), shape)
         job = jobs.submit(self._db, Order(workload, sizes, self.device, tvm_version(), RULES_VERSION, trials))
         with self.worker.running(only_job=job.id):
             while jobs.in_flight(self._db, [job.id]):
@@ -106,11 +108,11 @@ def use_threads(threads: int) -> None:
     os.environ["TVM_NUM_THREADS"] = str(threads)
 
 
-def random_arguments(script: str) -> list[Array]:
-    rng = np.random.default_rng(0)
+def random_arguments(script: str, **shape: int) -> list[Array]:
+    (workload, sizes), rng = read(prepare(script), shape), np.random.default_rng(0)
+    values = dict(zip(symbols(func := parse(workload.script)), sizes, strict=True))
     return [
-        np.asarray(rng.standard_normal([int(n) for n in param.shape], np.float32), str(param.dtype))
-        for param in parse(read(prepare(script), {})[0].script).params
+        np.asarray(rng.standard_normal(shape_of(p, values), np.float32), str(p.dtype)) for p in func.params
     ]
 
 

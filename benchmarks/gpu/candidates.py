@@ -40,7 +40,7 @@ class Candidates:
         self._for_mma = [c.hint for c in self._ranked if c.hint["rule"] == "cuda_mma"]
         for_wgmma = [c.hint for c in self._ranked if c.hint["rule"] == "cuda_wgmma"]
         self._by_loader = {hint["use_tma"]: hint for hint in reversed(for_wgmma)}
-        self.for_tensor_cores = bool(self._for_mma) and analysis.pattern != "gemv"
+        self.for_tensor_cores = bool(self._for_mma) and analysis.pattern not in ("gemv", "attention")
 
     def contestants(self, top: int) -> list[Contestant]:
         """Whatever their rank, they include each ablation's control, and each way to load for `wgmma`."""
@@ -77,8 +77,7 @@ class Candidates:
         return True
 
     def _estimated_ms(self, hint: Json) -> float:
-        rule, parsed = planning.parse_hint(hint)
-        return 1e3 * rule.estimate(self._analysis, self._device, parsed)
+        return 1e3 * planning.estimate(self._analysis, self._device, hint)
 
     def _leaders(self, top: int) -> list[Contestant]:
         ceiling = _HOPELESS * min((c.estimated_ms for c in self._ranked if c.estimated_ms), default=math.inf)

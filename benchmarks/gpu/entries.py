@@ -11,17 +11,18 @@ import numpy as np
 from benchmarks.gpu.calls import Verdict
 from benchmarks.gpu.candidates import Candidates
 from benchmarks.gpu.dlight import RULE_LISTS, by_dlight
-from benchmarks.gpu.manifest import Contestant, Entry, Stored
+from benchmarks.gpu.manifest import ATTENTIONS, Contestant, Entry, Stored
 from tunery_backends.cuda.runner import CudaRunner
 from tunery_core.cuda.program import CudaModule
 from tunery_core.devices import Device
-from tunery_core.ir import symbols
+from tunery_core.ir import itemsize, symbols
 from tunery_core.nodes import PrimFunc
 from tunery_core.sandbox.child import summarize
 from tunery_core.script.parse import parse
 from tunery_core.script.read import read
 from tunery_core.script.source import decode, prepare
-from tunery_rules.analysis.function import analyze
+from tunery_rules.analysis.attention import whole_attention
+from tunery_rules.analysis.function import Analysis, analyze
 from tunery_worker.verify.inputs import PLAIN_KINDS, Recipe, make_inputs
 from tunery_worker.verify.judge import Checklist
 from tunery_worker.verify.verifier import checks_for
@@ -56,9 +57,15 @@ def entries(path: Path, device: Device, sizes: Sequence[int], top: int, folder: 
                 Contestant(side="eager"),
                 Contestant(side="compile"),
                 *([Contestant(side="triton")] if ours.for_tensor_cores else []),
+                *(Contestant(side=side) for side in ATTENTIONS if _is_half_attention(analysis)),
                 Contestant(side="copy"),
             ],
         )
+
+
+def _is_half_attention(analysis: Analysis) -> bool:
+    attention = whole_attention(analysis)
+    return attention is not None and itemsize(attention.k) == 2
 
 
 def _calls(recipe: Recipe) -> Calls:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from benchmarks.gpu import calls
-from benchmarks.gpu.manifest import ABLATIONS, PEERS
+from benchmarks.gpu.manifest import ABLATIONS, ATTENTIONS, PEERS
 from benchmarks.gpu.results import NOT_REACHED, Row
 from tunery_core.errors import BadInput, Error
 from tunery_core.sandbox.calls import Answer, Call, Question
@@ -89,7 +89,7 @@ class Lane:
         """The winner is timed afresh, since the least of several timings is too low."""
         if self._cases is None:
             return
-        for contestant in self._waiting("eager", "compile", "triton", "copy"):
+        for contestant in self._waiting("eager", "compile", "triton", *ATTENTIONS, "copy"):
             self._passes(contestant, self._cases.for_all[:1], _PYTORCH_SECONDS)
         ablations = self._with_controls(self._with("ok", *ABLATIONS), self._with("ok", "tunery"))
         field = list(dict.fromkeys(self._leaders()[:1] + ablations + self._with("ok", *PEERS, "copy")))

@@ -12,9 +12,13 @@ from tunery_core.wire import Frozen, Json, Resources
 from tunery_worker.verify.judge import Checklist
 
 _MANIFEST = "manifest.json"
-Side = Literal["tunery", "no_swizzle", "no_async", "dlight", "eager", "compile", "triton", "copy"]
+Side = Literal[
+    "tunery", "no_swizzle", "no_async", "dlight", "eager", "compile", "triton", "flash", "cudnn", "copy"
+]
 ABLATIONS: tuple[Side, ...] = ("no_swizzle", "no_async")
-PEERS: tuple[Side, ...] = ("dlight", "eager", "compile", "triton")
+# PyTorch's attention, held to one of its kernels.
+ATTENTIONS: tuple[Side, ...] = ("flash", "cudnn")
+PEERS: tuple[Side, ...] = ("dlight", "eager", "compile", "triton", *ATTENTIONS)
 
 
 def signature(arguments: Sequence[Any]) -> str:

@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("--python", default="3.12", help="the GPU machine's")
     parser.add_argument("--machine", choices=("x86_64", "aarch64"), default="x86_64")
     options = parser.parse_args()
-    known = {path.stem: path for path in sorted(options.workloads.glob("*.py"))}
+    known = {path.stem: path for path in sorted(options.workloads.rglob("*.py"))}
     if (unknown := set(options.names) - known.keys()) or not known:
         parser.error(f"{options.workloads} has no workload {', '.join(sorted(unknown))}".strip())
     if min(options.top, *options.sizes) < 1:

@@ -1,5 +1,6 @@
 """Each workload in PyTorch, by the fastest stock operator for it. A peer takes the inputs, in order."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,26 @@ def _with_packed_filter(a: Tensor, w: Tensor) -> tuple[Tensor, ...]:
     return _channels_last(a), w.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
 
 
+def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    return functional.scaled_dot_product_attention(
+        q[None], k[None], v[None], is_causal=causal, enable_gqa=True
+    )[0]
+
+
+def _gated(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(functional.linear(x, gate), inplace=True).mul_(functional.linear(x, up))
+
+
+# The CPU's benchmark has them too.
+LLM: dict[str, Callable[..., Tensor]] = {
+    f"{name}_{dtype}": peer
+    for name, peer in (
+        ("attention_prefill", functools.partial(_attention, causal=True)),
+        ("attention_decode", functools.partial(_attention, causal=False)),
+        ("swiglu", _gated),
+    )
+    for dtype in ("f16", "f32")
+}
 _LINEAR = ("bf16", "f16_dynamic", "f16_nt", "f16_ragged", "f16_skinny")
 
 PEERS: dict[str, Callable[..., Tensor]] = {
@@ -50,6 +71,7 @@ PEERS: dict[str, Callable[..., Tensor]] = {
     "sum_columns": lambda a: a.sum(0),
     "sum_rows": lambda a: a.sum(1),
     "transpose": lambda a: a.T.contiguous(),
+    **LLM,
 }
 
 # What a model would do once, when it loads. It is not timed.

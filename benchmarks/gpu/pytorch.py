@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch._inductor import config, utils
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu.peers import AHEAD, PEERS
 from tunery_core.tensors import Array
@@ -31,6 +32,15 @@ class Peer:
 
     def eager(self) -> Callable[[], torch.Tensor]:
         return functools.partial(self._function, *self._inputs)
+
+    def held_to(self, kernel: str) -> Callable[[], torch.Tensor]:
+        """Eagerly, by one of PyTorch's kernels for attention."""
+
+        def run() -> torch.Tensor:
+            with sdpa_kernel(getattr(SDPBackend, f"{kernel.upper()}_ATTENTION")):
+                return self.eager()()
+
+        return run
 
     def compiled(self) -> Callable[[], torch.Tensor]:
         torch.compiler.reset()

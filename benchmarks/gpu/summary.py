@@ -29,6 +29,8 @@ _NAMES: dict[Side, str] = {
     "eager": "eager",
     "compile": "torch.compile",
     "triton": "Triton",
+    "flash": "flash",
+    "cudnn": "cuDNN",
     "copy": "copy",
 }
 _MOST_NOTES = 24

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.gpu.calls import Verdict
-from benchmarks.gpu.manifest import ABLATIONS, Entry, Side
+from benchmarks.gpu.manifest import ABLATIONS, ATTENTIONS, Entry, Side
 from tunery_backends.cuda.runner import CudaRunner
 from tunery_core.cuda.driver import Memory, call, context
 from tunery_core.cuda.program import CudaModule
@@ -112,6 +112,8 @@ class Workbench:
                 tiling = self._triton.fastest(self._seconds)
                 queue = functools.partial(self._triton.run, tiling)
                 self._picks[contestant] = tiling._asdict()
+            elif side in ATTENTIONS:
+                queue = self._pytorch.held_to(side)
             else:
                 queue = self._pytorch.eager() if side == "eager" else self._pytorch.compiled()
             self._queues[contestant] = queue
@@ -128,6 +130,8 @@ class Workbench:
 
         if self.entry.name not in PEERS:
             return "the table of PyTorch peers has none of this name"
+        if side == "cudnn" and self._torch_device == "cpu":
+            return "cuDNN needs a GPU"
         if side != "triton":
             return None
         if importlib.util.find_spec("triton") is None:

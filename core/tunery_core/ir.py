@@ -16,6 +16,8 @@ Nodes = TypeVar("Nodes")
 
 # An attribute of a scheduled function: the positions of the parameters that its first kernels pack, one each.
 PACKS = "tunery.packs"
+# An attribute of a function: the positions of the parameters that may be packed.
+LAYOUT_FREE = "layout_free_buffers"
 
 
 def find(root: Any, kind: Any) -> list[Any]:

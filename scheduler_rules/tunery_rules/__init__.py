@@ -8,6 +8,7 @@ RULES_VERSION = 5
 
 # Each rule's place in this package, and its own version. Its name begins with its kind of device.
 BUILT_IN = {
+    "cpu_attention": ("cpu.attention.rule:RULE", 1),
     "cpu_panels": ("cpu.tiled.rules:PANELS", 1),
     "cpu_planes": ("cpu.tiled.rules:PLANES", 1),
     "cpu_contraction": ("cpu.contraction:RULE", 1),

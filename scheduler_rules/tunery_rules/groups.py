@@ -2,17 +2,20 @@
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cachetools
 from tvm.s_tir import Schedule, ScheduleError
 
 from tunery_core.devices import Device
-from tunery_core.ir import top_level
+from tunery_core.ir import LAYOUT_FREE, top_level
+from tunery_rules.analysis.attention import attentions_of, whole_attention
 from tunery_rules.analysis.function import Analysis
-from tunery_rules.hints import Hint, InvalidHint, NotApplicable, Rule
+from tunery_rules.analysis.operation import Operation
+from tunery_rules.hints import Hint, InvalidHint, NotApplicable, Rule, RuleSet
 from tunery_rules.registry import RULE_SETS, rules
 
 # Each of TVM's primitives takes time in proportion to the function, so a larger one is not tried beforehand.
@@ -42,7 +45,7 @@ class Groups:
 
     def __init__(self, analysis: Analysis, device: Device) -> None:
         self._analysis, self._device, self._set = analysis, device, RULE_SETS[device.kind]
-        found = [] if analysis.no_normal_form else self._set.groups(analysis)
+        found = [] if analysis.no_normal_form else _partition(analysis, self._set)
         self.named = {group.name: group for group in found} if len(found) > 1 else {}
         self._estimates = functools.cache(self._estimated)
         self._refusal = functools.cache(self._why_not)
@@ -136,6 +139,28 @@ class Groups:
                     choice.schedule()
                 return choice
         return self.ranked(rules()[self._set.general], group, False)[0]
+
+
+def _partition(analysis: Analysis, rule_set: RuleSet) -> list[Analysis]:
+    """An attention is a group on every device. Where it is the whole function, its unfused parts are."""
+    attentions = {attention.mixing: attention for attention in attentions_of(analysis)}
+    if not attentions or whole_attention(analysis):
+        return rule_set.groups(analysis)
+    fused = {block for attention in attentions.values() for block in attention.blocks}
+    runs: list[list[Operation]] = [[]]
+    for block in analysis.blocks:
+        if block in attentions:
+            runs += [list(attentions[block].blocks), []]
+        elif block not in fused:
+            runs[-1].append(block)
+    parts = [analysis.part(run) for run in runs if run]
+    # A parameter can be packed only for one kernel.
+    readers = Counter(buffer for part in parts for buffer in {x.source for b in part.blocks for x in b.loads})
+    free = [
+        at for at in analysis.func.attrs.get(LAYOUT_FREE, []) if readers[analysis.func.params[int(at)]] == 1
+    ]
+    parts = [replace(part, func=part.func.with_attr(LAYOUT_FREE, free)) for part in parts]
+    return [g for part in parts for g in ([part] if part.blocks[0] in fused else rule_set.groups(part))]
 
 
 @cachetools.cached(cachetools.LRUCache(2), key=lambda analysis, device: (analysis, device.model_dump_json()))

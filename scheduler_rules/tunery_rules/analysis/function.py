@@ -49,6 +49,10 @@ class Analysis:
     def pattern(self) -> str:
         if self.no_normal_form:
             return "general"
+        from tunery_rules.analysis.attention import attentions_of
+
+        if attentions_of(self):
+            return "attention"
         patterns = [pattern_of(block) for block in self.blocks]
         if patterns.count("reduction") > 1 and not set(patterns) & set(_ANCHORS[:-1]):
             return "chained_reduction"
@@ -87,6 +91,12 @@ class Analysis:
         func = with_root(func, nests, [buffer for buffer in used if buffer in inside])
         recomputable = self.recomputable.intersection(b.name for b in own if b.written <= inside)
         return Analysis(func, self.sizes, tuple(own), None, sum(b.count * b.flops for b in own), recomputable)
+
+    def part(self, blocks: Iterable[Operation]) -> "Analysis":
+        """As a group whose results are what any other block reads."""
+        own = set(blocks)
+        needed = (block for block in own if not own.issuperset(self.consumers(block)))
+        return self.group(own, [buffer for block in needed for buffer in block.written])
 
     def _others(self, block: Operation | None, found: Iterable[Operation]) -> list[Operation]:
         return sorted(set(found) - {block}, key=self.position.__getitem__)

@@ -12,6 +12,8 @@ from tunery_rules.passes.fragments import infer_fragments
 from tunery_rules.passes.permuted_layout import check_annotations
 from tunery_rules.writing.code import function_of
 
+_UNFUSED = "mma", "wmma", "contraction", "reduction", "transpose", "elementwise"
+
 
 def _checked(func: PrimFunc, device: Device) -> PrimFunc:
     check_annotations(func)
@@ -22,9 +24,7 @@ def _checked(func: PrimFunc, device: Device) -> PrimFunc:
 RULE_SET = RuleSet(
     general="cuda_general",
     # Not `wgmma`: the others are what a search falls back on if that fails.
-    defaults=tuple(
-        f"cuda_{x}" for x in ("mma", "wmma", "contraction", "reduction", "transpose", "elementwise")
-    ),
+    defaults=tuple(f"cuda_{x}" for x in ("attention_mma", "attention", *_UNFUSED)),
     groups=groups_of,
     checked=_checked,
     runnable=lambda func: function_of(func, [nest_kernel(nest, 128) for nest in plain_nests(func)], {}),

@@ -24,6 +24,8 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Beyond these the result is 0 or infinite.
 _LOWEST, _HIGHEST = -104.0, 89.0
+# Here n is -127, for which the bits of 2^n are those of 0.
+_FLUSHED = -88.0
 _EXP = [1 / math.factorial(power) for power in range(8)]
 # erf(x) / x - 1 in x^2, up to 1; and the fourth root of erfc(x) in x - 1, from there to 4, where erf is 1.
 _ERF_NEAR = [0.12837912, -0.37612325, 0.112801805, -0.026711322, 0.0049175634, -0.0005631465]
@@ -33,18 +35,30 @@ _ERF_FAR += [-2.6957605e-05, -1.8355935e-05]
 _TANH_NEAR = [-0.3333328, 0.13331443, -0.05373973, 0.020639135, -0.005705035]
 
 
-def _exp(argument: Expr, named: Name) -> Expr:
-    x = named(tirx.Min(_f32(_HIGHEST), tirx.Max(_f32(_LOWEST), argument)))
+def _reduced(x: Expr, named: Name) -> tuple[Expr, Expr]:
+    """n, and exp(r)."""
     rounded = named(x * _f32(1 / math.log(2)) + _f32(_ROUNDER))
     # Read from the bits: TVM would simplify `rounded - _ROUNDER` to what was rounded.
     exponent = named(tirx.reinterpret("int32", rounded) - _ROUNDER_BITS)
     n = named(exponent.astype("float32"))
     r = named(n * _f32(-_LN2_LOW) + (n * _f32(-_LN2_HIGH) + x))
+    return exponent, _polynomial(_EXP, r)
+
+
+def exp_up_to_zero(argument: Expr, named: Name) -> Expr:
+    """For an argument that is not positive, as in a softmax. What would be subnormal is about 0."""
+    exponent, rest = _reduced(named(tirx.Max(_f32(_FLUSHED), argument)), named)
+    return named(rest * _power_of_two(exponent))
+
+
+def _exp(argument: Expr, named: Name) -> Expr:
+    x = named(tirx.Min(_f32(_HIGHEST), tirx.Max(_f32(_LOWEST), argument)))
+    exponent, rest = _reduced(x, named)
     # 2^n in two factors, since it may lie outside float32 where the result doesn't.
     half = named(exponent >> 1)
     # A product that underflows takes a slow path in the core. A mask's results all would.
     scale = tirx.Select(x <= _f32(_LOWEST), _f32(0), _power_of_two(exponent - half))
-    return named(_polynomial(_EXP, r) * _power_of_two(half) * scale)
+    return named(rest * _power_of_two(half) * scale)
 
 
 def _sigmoid(argument: Expr, named: Name) -> Expr:

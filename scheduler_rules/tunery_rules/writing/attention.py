@@ -46,10 +46,10 @@ def key_tiles(
     tiles = code.simplify(ceil_div(keys, length))
     if not attention.mask.limits:
         return KeyTiles(length, integer(0), tiles, (integer(0), keys))
-    start, stop = substitute(_seen(attention, number, block[0], by_all=False), batch)
+    start, stop = substitute(seen_keys(attention, number, block[0], by_all=False), batch)
     first = code.named("first", tirx.min(start // length, tiles - 1), tiles)
     count = code.named("count", tirx.max((stop - 1) // length - first, 0), tiles) + 1
-    start, stop = substitute(_seen(attention, number, block[0], by_all=True), batch)
+    start, stop = substitute(seen_keys(attention, number, block[0], by_all=True), batch)
     return KeyTiles(
         length, first, count, (code.named("start", start, keys + 1), code.named("stop", stop, keys + 1))
     )
@@ -60,7 +60,7 @@ def mean_tiles(attention: Attention, block: tuple[int, int]) -> float:
     (_, rows, keys, _, _), sizes = attention.extents, attention.mixing.sizes
     count, known = math.ceil(rows / block[0]), {**sizes, **{axis.var: 0 for axis in attention.batch}}
     number, found = tirx.Var("number", "int32"), []
-    ends = _seen(attention, number, block[0], by_all=False)
+    ends = seen_keys(attention, number, block[0], by_all=False)
     for sample in range(samples := min(count, _SAMPLES)):
         try:
             start, stop = (
@@ -84,7 +84,8 @@ def output_of(attention: Attention, mixed: Expr, total: Expr, inverse: Expr) -> 
     return substitute(value, {MIXED: mixed, TOTAL: total})
 
 
-def _seen(attention: Attention, number: Expr, rows: int, by_all: bool) -> list[Expr]:
+def seen_keys(attention: Attention, number: Expr, rows: int, by_all: bool) -> list[Expr]:
+    """The range that some queries of tile `number` see, or all of them. It depends on the batch's axes."""
     last = tirx.min(number * rows + (rows - 1), extent_of(attention.rows) - 1)
     ends = [next(iter(point_of(attention.rows, row).values()), integer(0)) for row in (number * rows, last)]
     return list(attention.mask.seen(attention.key.declared, ends[0], ends[1], by_all))

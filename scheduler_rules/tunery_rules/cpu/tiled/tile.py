@@ -164,6 +164,12 @@ class Tile:
         with self._each() as (row, column, own):
             self._code.store(buffer, start + row * pitch + column, self._totals[own])
 
+    def scale_into(self, buffer: Var, start: Expr, pitch: int, scale: Callable[[Expr, Expr], Expr]) -> None:
+        """Adds the totals to what the buffer holds, times the scale of that row and column."""
+        with self._each() as (row, column, own):
+            place = start + row * pitch + column
+            self._code.store(buffer, place, buffer[place] * scale(row, column) + self._totals[own])
+
     def _take(self, own: Expr, term: Expr) -> None:
         self._code.store(self._totals, own, self._reducer.merge([self._totals[own]], [term])[0])
 
