@@ -1,9 +1,10 @@
 """Tunes two published models from an empty database, and times them beside ONNX Runtime and untuned TVM.
 
-python -m benchmarks.models [minilm] [resnet18] [--threads 1] [--trials 32]
+python -m benchmarks.models [minilm] [resnet18] [--tokens 128] [--threads 1] [--trials 32]
 """
 
 import argparse
+import functools
 import os
 import statistics
 import sys
@@ -21,7 +22,7 @@ import tvm_ffi
 from tvm import relax
 
 import tunery
-from benchmarks.published_models import MODELS, Published
+from benchmarks.published_models import MODELS, TOKENS, Published, minilm
 from tunery_models.onnx.file import load_onnx
 
 # The largest error, as a part of the largest output.
@@ -68,9 +69,11 @@ def measure(name: str, model: Published, options: argparse.Namespace) -> bool:
     error = np.abs(calls["Tunery"]().numpy() - expected).max() / np.abs(expected).max()
     print(f"  error       {error:.1e} of the largest output, against ONNX Runtime")
     times = _interleaved(calls, options.rounds)
-    for peer, ms in times.items():
-        ratio = f"; Tunery runs at {ms / times['Tunery']:.2f} times its speed" * (peer != "Tunery")
-        print(f"  {peer:<13}{ms:9.2f} ms{ratio}")
+    for label, summary in (("median", statistics.median), ("least", min)):
+        own = summary(times["Tunery"])
+        for peer, samples in times.items():
+            ratio = f"; Tunery runs at {summary(samples) / own:.2f} times its speed" * (peer != "Tunery")
+            print(f"  {peer:<13}{label:<7}{1e3 * summary(samples):9.2f} ms{ratio}")
     _show_profile(_profile(ours, calls["Tunery"], options.rounds), first)
     return bool(error < TOLERANCE and unchanged and not second.trials and not first.misses)
 
@@ -86,7 +89,7 @@ def _session(path: Path, threads: int) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
 
 
-def _interleaved(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
+def _interleaved(calls: Mapping[str, Call], rounds: int) -> dict[str, list[float]]:
     samples: dict[str, list[float]] = {peer: [] for peer in calls}
     for number in range(rounds):
         for peer, call in calls.items():
@@ -97,7 +100,7 @@ def _interleaved(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
             time.sleep(0.2)
             call()
             samples[peer] += [_timed(call)[1] for _ in range(CALLS)]
-    return {peer: 1e3 * statistics.median(seconds) for peer, seconds in samples.items()}
+    return samples
 
 
 def _profile(machine: Any, call: Call, rounds: int) -> Counter[str]:
@@ -133,6 +136,7 @@ def _show_profile(spent: Counter[str], report: tunery.ModelReport) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)}; by default both")
+    parser.add_argument("--tokens", type=int, default=TOKENS, help="of minilm's text, up to 512")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--trials", type=int, help="the most for one kernel")
     parser.add_argument("--rounds", type=int, default=10)
@@ -143,11 +147,11 @@ def main() -> None:
     os.environ.pop("TUNERY_SERVER", None)
     os.environ.pop("TUNERY_DATABASE_URL", None)
     os.environ["TVM_NUM_THREADS"] = str(options.threads)
-    passed = []
+    passed, models = [], MODELS | {"minilm": functools.partial(minilm, tokens=options.tokens)}
     with tempfile.TemporaryDirectory() as folder:
         for name in options.models or MODELS:
             os.environ["TUNERY_HOME"] = options.home or str(Path(folder, name))
-            passed.append(measure(name, MODELS[name](Path(folder)), options))
+            passed.append(measure(name, models[name](Path(folder)), options))
     sys.exit(not all(passed))
 
 

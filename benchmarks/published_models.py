@@ -23,10 +23,10 @@ class Published:
         return {name: array.shape for name, array in self.inputs.items()}
 
 
-def minilm(folder: Path) -> Published:
-    """One text of 128 tokens, the last 16 of them padding."""
-    ids = np.random.default_rng(0).integers(1000, 30000, (1, TOKENS))
-    mask = (np.arange(TOKENS) < TOKENS - 16).astype(np.int64)[None]
+def minilm(folder: Path, tokens: int = TOKENS) -> Published:
+    """One text, the last eighth of it padding."""
+    ids = np.random.default_rng(0).integers(1000, 30000, (1, tokens))
+    mask = (np.arange(tokens) < tokens - tokens // 8).astype(np.int64)[None]
     inputs = {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
     return Published(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")), inputs)
 

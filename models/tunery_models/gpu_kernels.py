@@ -20,6 +20,11 @@ def has_gpu_threads(func: PrimFunc) -> bool:
     )
 
 
+def is_scheduled(func: PrimFunc) -> bool:
+    has_marked_loops = any(loop.kind != tirx.ForKind.SERIAL for loop in find(func.body, tirx.For))
+    return bool(func.attrs.get("tirx.is_scheduled")) or has_marked_loops or has_gpu_threads(func)
+
+
 def without_gpu_kernels(mod: Module) -> Module:
     """Returns `mod` itself if it has none."""
     functions = mod.functions_items()

@@ -1,7 +1,7 @@
 """Rewrites a module's Relax calls one by one, with their producers in view."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -127,6 +127,28 @@ def axes_of(permute: Expr) -> list[int]:
 
 def with_arguments(call: Expr, *arguments: Expr) -> Expr:
     return ir.Call(call.op, list(arguments), call.attrs)
+
+
+def operands(value: Expr) -> list[Expr]:
+    """The variables and constants that hold tensors, or tuples of them."""
+    if isinstance(value, ir.Var | ir.GenericConst):
+        return [value] if isinstance(value.ty, relax.TensorType | relax.TupleType) else []
+    if isinstance(value, relax.TupleGetItem):
+        return operands(value.tuple_value)
+    parts: Sequence[Expr] = value.args if isinstance(value, ir.Call) else ()
+    parts = value.fields if isinstance(value, relax.Tuple) else parts
+    return [x for part in parts for x in operands(part)]
+
+
+def renamed(value: Expr, new: Mapping[Expr, Expr]) -> Expr:
+    """With other operands of the same types."""
+    if isinstance(value, relax.TupleGetItem):
+        return relax.TupleGetItem(renamed(value.tuple_value, new), value.index)
+    if isinstance(value, relax.Tuple):
+        return relax.Tuple([renamed(field, new) for field in value.fields])
+    if isinstance(value, ir.Call) and operands(value):
+        return ir.Call(value.op, [renamed(x, new) for x in value.args], value.attrs, value.ty_args)
+    return new.get(value, value)
 
 
 def constant(array: Any, dtype: Any) -> Expr:

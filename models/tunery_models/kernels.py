@@ -14,8 +14,9 @@ from tunery_core.ir import scalars, substitute, symbols
 from tunery_core.nodes import Expr, PrimFunc, Var
 from tunery_core.script.read import read
 from tunery_core.script.source import prepare
+from tunery_models.gpu_kernels import is_scheduled
 from tunery_models.graph import Module, bindings, dimensions, op_name, relax_functions
-from tunery_models.lowering import LEFT_TO_TVM, is_scheduled
+from tunery_models.lowering import LEFT_TO_TVM
 
 _CALLS = ("call_tir", "call_tir_inplace", "call_tir_with_grad")
 

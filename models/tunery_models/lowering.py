@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 import tvm
-from tvm import relax, s_tir, tirx
+from tvm import ir, relax, s_tir, tirx
 from tvm.relax import transform
 
 from tunery_backends.registry import HOST
@@ -12,9 +12,10 @@ from tunery_core.errors import BadInput
 from tunery_core.global_functions import replaced
 from tunery_core.ir import find, same
 from tunery_core.nodes import PrimFunc
-from tunery_models import bounds, constants, indices, layouts, products, views
-from tunery_models.gpu_kernels import has_gpu_threads
+from tunery_models import attention, bounds, constants, indices, layouts, products, views
+from tunery_models.gpu_kernels import is_scheduled
 from tunery_models.graph import Module, bindings, op_name, relax_functions, rewriting
+from tunery_models.inlining import inlined
 
 # TVM's kinds of operator, by which it fuses.
 _INJECTIVE, OPAQUE = 2, 8
@@ -46,6 +47,7 @@ def grouped(mod: Module) -> Module:
         # FoldConstant fails on this one, since it lowers to two kernels.
         transform.LegalizeOps(skip_ops=_all_but("relax.dynamic_strided_slice")),
         _pass(_with_folded_constants),
+        _pass(attention.outlined),
         rewriting(views.reshape_last),
         rewriting(constants.fold_layout, views.as_reshape),
         rewriting(products.transposed_result),
@@ -60,27 +62,34 @@ def grouped(mod: Module) -> Module:
 
 def fused(mod: Module, apart: Collection[str] = ()) -> Module:
     """Of a `grouped` module. The fusions that are named `apart` stay separate kernels."""
-    mod = mod.clone()
-    parts = {name: func for name, func in mod.functions_items() if name.name_hint in apart}
-    for name, func in mod.functions_items():
-        if parts and isinstance(func, relax.Function) and "Primitive" not in func.attrs:
-            mod[name] = func.inline_functions(parts)
-    for name in parts:
-        del mod[name]
-    tidying = [transform.CanonicalizeBindings()] * bool(parts)
-    return _applied([*tidying, transform.FuseTIR(), transform.DeadCodeElimination()], mod)
+    mod = attention.as_kernels(mod, apart)
+    mod = inlined(mod, {name: func for name, func in relax_functions(mod) if name.name_hint in apart})
+    return _applied([transform.FuseTIR(), transform.DeadCodeElimination()], mod)
 
 
 def fusions(mod: Module) -> dict[str, list[str]]:
     """Of a `grouped` module: by the name of each fusion, those of its parts that take the time."""
     found = {}
-    for name, func in mod.functions_items():
-        if isinstance(func, relax.Function) and "Primitive" in func.attrs:
-            calls = (binding.value for binding in bindings(func))
-            parts = [call.args[0] for call in calls if (op_name(call) or "").startswith("call_tir")]
-            reducing = [part for part in parts if _reduces(mod[part])]
+    callers = (func for _, func in relax_functions(mod) if not attention.is_attention(func))
+    for name in dict.fromkeys(name for func in callers for name in _callees(func)):
+        func = mod[name]
+        if attention.is_attention(func) or (isinstance(func, relax.Function) and "Primitive" in func.attrs):
+            parts = _callees(func)
+            reducing = [part for part in parts if _takes_time(mod, mod[part])]
             found[str(name.name_hint)] = [str(part.name_hint) for part in reducing or parts]
     return found
+
+
+def _callees(func: Any) -> list[Any]:
+    calls = (binding.value for binding in bindings(func) if isinstance(binding.value, ir.Call))
+    named = (call.args[0] if (op_name(call) or "").startswith("call_tir") else call.op for call in calls)
+    return [name for name in named if isinstance(name, ir.GlobalVar)]
+
+
+def _takes_time(mod: Module, func: Any) -> bool:
+    if isinstance(func, relax.Function):
+        return any(_takes_time(mod, mod[name]) for name in _callees(func))
+    return _reduces(func)
 
 
 def _applied(steps: list[Any], mod: Module) -> Module:
@@ -93,11 +102,6 @@ def _applied(steps: list[Any], mod: Module) -> Module:
 
 def last_line(error: Exception) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[-1][:400]
-
-
-def is_scheduled(func: PrimFunc) -> bool:
-    has_marked_loops = any(loop.kind != tirx.ForKind.SERIAL for loop in find(func.body, tirx.For))
-    return bool(func.attrs.get("tirx.is_scheduled")) or has_marked_loops or has_gpu_threads(func)
 
 
 def _all_but(op: str) -> list[str]:

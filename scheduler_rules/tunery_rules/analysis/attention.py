@@ -4,21 +4,33 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tvm import ir, sym, tirx
 
-from tunery_core.ir import dtype_of, find, is_float, itemsize, loads, rewrite, same, scalars, substitute
+from tunery_core.ir import (
+    constant,
+    dtype_of,
+    find,
+    is_float,
+    itemsize,
+    loads,
+    rewrite,
+    same,
+    scalars,
+    sources,
+    substitute,
+)
 from tunery_core.nodes import Expr, Var
 from tunery_rules.analysis.access import Axes, size
 from tunery_rules.analysis.access import Iterator as Axis
 from tunery_rules.analysis.epilogue import epilogue_of
 from tunery_rules.analysis.inlining import can_inline
-from tunery_rules.analysis.masks import Mask, hiding_tests, mask_of
+from tunery_rules.analysis.masks import Mask, assuming, hiding_tests, mask_of
 from tunery_rules.analysis.operation import Operation, Write, distinct, remembered
 from tunery_rules.analysis.product import Product, narrowest, product_of
 from tunery_rules.analysis.reducers import Reducer, reducer_of
-from tunery_rules.analysis.softmax import Softmax, softmax_of
+from tunery_rules.analysis.softmax import Softmax, softmax_of, uncast, unless_zero
 
 if TYPE_CHECKING:
     from tunery_rules.analysis.function import Analysis
@@ -110,7 +122,12 @@ def _attention_from(analysis: "Analysis", dots: Operation) -> Attention | None:
     while waiting := waiting - {*chain, mixing, *epilogue}:
         block = min(waiting, key=analysis.position.__getitem__)
         if mixing is None and _product(block):
-            mixing, epilogue = block, epilogue_of(analysis, block, _MOST_EPILOGUE)
+            mixing = block
+            # A script that divides last may also add up its weights only after it has used them.
+            late = [b for b in waiting - {block} if _is_total(analysis, b, chain)]
+            chain += sorted(late, key=analysis.position.__getitem__)
+            waiting.update(user for total in late for user in analysis.consumers(total))
+            epilogue = epilogue_of(_ahead_of(analysis, late, block), block, _MOST_EPILOGUE)
         elif mixing or len(chain) > _MOST_BLOCKS or not (can_inline(block) or reducer_of(block)):
             return None
         else:
@@ -127,8 +144,18 @@ def _attention_from(analysis: "Analysis", dots: Operation) -> Attention | None:
     return next(filter(None, readings), None)
 
 
+def _is_total(analysis: "Analysis", block: Operation, chain: list[Operation]) -> bool:
+    return bool(reducer_of(block)) and not _product(block) and {*analysis.producers(block)} <= {*chain}
+
+
+def _ahead_of(analysis: "Analysis", moved: list[Operation], block: Operation) -> "Analysis":
+    others = [other for other in analysis.blocks if other not in moved]
+    place = others.index(block)
+    return replace(analysis, blocks=(*others[:place], *moved, *others[place:])) if moved else analysis
+
+
 class _Reading:
-    """Writes all of the blocks out over the axes of the second product, whose operand `side` is the weights."""
+    """Writes all the blocks out over the axes of the second product, whose operand `side` is the weights."""
 
     def __init__(
         self,
@@ -144,6 +171,7 @@ class _Reading:
         self._first, self._second, self._analyzer = first, second, sym.Analyzer()
         self._weights, self._values = second.operands[side], second.operands[1 - side]
         self._writers = {b.writes[0].buffer: b for b in blocks if len(b.writes) == 1}
+        self._written = {buffer for block in blocks for buffer in block.written}
         self._key, self._column = self._axis("key", mixing.reduced), self._axis("column", self._values.axes)
         self._depth = self._axis("depth", first.k)
         own = {axis: self._axis(axis.var.name, [axis]) for axis in mixing.spatial}
@@ -156,6 +184,7 @@ class _Reading:
         if any(axis.symbolic or not 1 < axis.extent <= MOST_WIDTH for axis in widths):
             return None
         weight, v = (self._expanded(substitute(x.value, self._places)) for x in (self._weights, self._values))
+        gate, weight = self._without_gate(weight)
         if (softmax := softmax_of(weight, self._along_row)) is None:
             return None
         used = distinct([load for load in loads(softmax.score) if load.source in self._dots.written])
@@ -164,12 +193,14 @@ class _Reading:
         point |= _unraveled(self._depth, self._first.k)
         operands = (self._expanded(substitute(operand.value, point)) for operand in self._first.operands)
         q, k = sorted(operands, key=lambda operand: self._key.var in set(scalars(operand)))
-        dot = substitute(self._first.reducer.finished([DOT])[0], point).astype(dtype_of(used[0]))
+        (q, of_q), (k, of_k) = _unscaled(q), _unscaled(k)
+        scaled = DOT if of_q * of_k == 1 else DOT * tirx.const(of_q * of_k, "float32")
+        dot = substitute(self._first.reducer.finished([scaled])[0], point).astype(dtype_of(used[0]))
         score = rewrite(
             softmax.score, ir.TensorLoad, lambda x: self._expanded(dot) if same(x, used[0]) else x
         )
-        output = self._output(softmax)
-        inside = any(load.source in self._writers for load in loads([q, k, v, score, output.value]))
+        output = self._output(softmax, gate)
+        inside = sources([q, k, v, score, output.value]) & self._written
         if (
             inside
             or self._key.var in set(scalars(q))
@@ -188,12 +219,21 @@ class _Reading:
             dtype_of(narrowest(weight)), Write(output.buffer, tuple(indices), value),
         )  # fmt: skip
 
-    def _output(self, softmax: Softmax) -> Write:
+    def _without_gate(self, weight: Expr) -> tuple[Expr, Expr]:
+        """Whether the row has weights, and those. ONNX's operator tells the first from its mask alone."""
+        test, shown, rest = unless_zero(uncast(weight))
+        if test is None or self._key.var in set(scalars(test)) or sources(test) & self._written:
+            return tirx.const(True), weight
+        return test if shown else tirx.Not(test), rest.astype(dtype_of(narrowest(weight)))
+
+    def _output(self, softmax: Softmax, gate: Expr) -> Write:
         mixed = MIXED / TOTAL if softmax.normalised else MIXED
         if softmax.zeroed == "masked":
             mixed = tirx.Select(tirx.EQ(TOTAL, tirx.const(0.0)), MIXED, mixed)
         elif softmax.zeroed:
             mixed = tirx.Select(tirx.const(0.0) < TOTAL, mixed, tirx.const(0.0))
+        if constant(assuming(gate, [])) != 1:
+            mixed = tirx.Select(gate, mixed, tirx.const(0.0))
         last, held = self._mixing.writes[0], dict[Var, Expr]()
         value = self._second.reducer.finished([mixed])[0].astype(dtype_of(last.buffer))
         for write in self._epilogue.values():
@@ -207,7 +247,7 @@ class _Reading:
         return Write(last.buffer, tuple(substitute(list(last.indices), self._places)), value)
 
     def _grouped(self, shared: list[Expr]) -> tuple[list[Axis], list[Axis], dict[Var, Expr]]:
-        """Tells the axes on which keys and values depend from the rows. One of grouped heads is some of each."""
+        """Tells the axes on which keys and values depend from the rows. That of grouped heads is both."""
         batch, rows, places = [], [], {}
         for axis in self._outer:
             if axis.var not in set(scalars(shared)):
@@ -255,7 +295,7 @@ class _Reading:
             expr = self._tidied(further)
         return expr
 
-    def _tidied(self, root: Expr) -> Expr:
+    def _tidied(self, root: Any) -> Any:
         def simplified(node: Expr) -> Expr:
             return node if is_float(dtype_of(node)) or loads(node) else self._analyzer.simplify(node, steps=3)
 
@@ -274,6 +314,15 @@ class _Reading:
     @functools.cached_property
     def _positions(self) -> Iterator[int]:
         return iter(range(_POSITIONS))
+
+
+def _unscaled(factor: Expr) -> tuple[Expr, float]:
+    """PyTorch widens 16-bit queries and keys, and scales each. Without the constant they stay narrow."""
+    if isinstance(factor, tirx.Mul) and dtype_of(factor) == "float32":
+        for value, by in ((factor.a, factor.b), (factor.b, factor.a)):
+            if isinstance(by, tirx.FloatImm) and 2**-8 < by.value < 2**8 and itemsize(narrowest(value)) < 4:
+                return value, float(by.value)
+    return factor, 1.0
 
 
 def _extent(axes: Sequence[Axis]) -> Expr:

@@ -24,6 +24,7 @@ VANISHING = -104.0
 
 _ORDERS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _INDEX_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max)
+_LOGICAL = {tirx.BitwiseAnd: tirx.And, tirx.BitwiseOr: tirx.Or}
 _MOST_TESTS = 16
 _FIRST, _LAST = tirx.Var("first", "int64"), tirx.Var("last", "int64")
 
@@ -86,6 +87,8 @@ def assuming(expr: Expr, outcomes: Sequence[tuple[Expr, bool]]) -> Expr:
         for test, outcome in outcomes:
             if type(node) is type(test) and same(node, test):
                 return tirx.const(outcome, "bool")
+        if type(node) in _LOGICAL and dtype_of(node) == "bool":
+            node = _LOGICAL[type(node)](node.a, node.b)
         if choice := choice_of(node):
             known = constant(choice[0])
             return node if known is None else choice[1 if known else 2]

@@ -46,9 +46,9 @@ def uncast(value: Expr) -> Expr:
 
 
 def softmax_of(weight: Expr, along_row: AlongRow) -> Softmax | None:
-    outer, shown, weight = _unless_zero(uncast(weight))
+    outer, shown, weight = unless_zero(uncast(weight))
     power, divisor = _quotient(weight)
-    inner, kept, exp = _unless_zero(power)
+    inner, kept, exp = unless_zero(power)
     shifted = uncast(exp.args[0]) if call_name(exp) == "exp" else None
     if not isinstance(shifted, tirx.Sub) or (maximum := along_row(uncast(shifted.b))) is None:
         return None
@@ -73,7 +73,7 @@ def _constant(value: Expr) -> float | None:
     return float(value.value) if isinstance(value := uncast(value), tirx.FloatImm) else None
 
 
-def _unless_zero(value: Expr) -> tuple[Expr | None, bool, Expr]:
+def unless_zero(value: Expr) -> tuple[Expr | None, bool, Expr]:
     """If it is 0 under some condition: that condition, its other outcome, and the value then."""
     if choice := choice_of(value):
         for outcome, own, other in ((True, choice[1], choice[2]), (False, choice[2], choice[1])):

@@ -53,8 +53,8 @@ def test_an_encoder_has_no_kernel_that_only_copies(tmp_path):
     lowered = lower(load_onnx(path, {"batch": [1], "tokens": [6]}).module)
     ids, mask = np.array([[[3, 49, -2, 0, 7, 7]], [[1, 1, 1, 1, 0, 0]]])
     assert_allclose(run(lowered, ids, mask), onnx_runtime(path, ids=ids, mask=mask), atol=1e-5)
-    # The mask, the indices, the gather, the scores, softmax, the mixing, the GELU, the norm; and Q, K and V.
-    assert sorted(kernel.calls for kernel in kernels_of(lowered, {})) == [1] * 8 + [3]
+    # The mask, the indices, the gather, the attention, the GELU, the norm; and Q, K and V.
+    assert sorted(kernel.calls for kernel in kernels_of(lowered, {})) == [1] * 6 + [3]
 
 
 def convolved(x):
@@ -143,9 +143,14 @@ def test_a_slice_whose_bounds_are_data(tmp_path):
 
 
 def test_a_model_that_the_first_release_tuned_asks_for_the_same_kernels(tmp_path):
-    """That release wrote the file. Its `take` wrapped an index that was out of range."""
+    """That release wrote the file. It fused no attention, and its `take` wrapped an index out of range."""
     lines = Path(__file__).with_name("released_keys.txt").read_text().splitlines()
     source = load_onnx(encoder(tmp_path / "m.onnx"), {"batch": [2], "tokens": [24]})
-    kernels = CheckedModel(source, None, None).tally.kernels
-    asked = {f"{read(prepare(kernel.script), {})[0].key} {kernel.name}" for kernel in kernels}
-    assert len(asked) > 5 and [line.split()[1] for line in asked - set(lines)] == ["take"]
+    released = {line.split()[0] for line in lines}
+
+    def look_up(tally):
+        tally.results = {k: None for k in tally.kernels if read(prepare(k.script), {})[0].key in released}
+
+    tally = CheckedModel(source, None, None, look_up).tally
+    assert len(tally.results) == len(released) - 1
+    assert [kernel.name for kernel in tally.kernels if kernel not in tally.results] == ["take"]
