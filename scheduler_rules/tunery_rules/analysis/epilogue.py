@@ -27,19 +27,32 @@ def epilogue_of(analysis: Analysis, reduction: Operation, most: int = 16) -> dic
 
     Only the last one's result is needed elsewhere.
     """
-    chain, closed = {reduction: reduction.writes[0]}, 1
-    waiting = set(analysis.consumers(reduction))
-    while waiting and len(chain) <= most and not any(map(analysis.is_output, chain)):
+    return _following(analysis, reduction, {reduction: reduction.writes[0]}, most)
+
+
+def joint_epilogue(
+    analysis: Analysis, first: Operation, second: Operation, aligned: Operation, most: int
+) -> dict[Operation, Write]:
+    """The same for two that run in the place of `second`. `aligned` is that one, over the axes of `first`."""
+    return _following(analysis, first, {first: first.writes[0], second: aligned.writes[0]}, most)
+
+
+def _following(
+    analysis: Analysis, reduction: Operation, sums: dict[Operation, Write], most: int
+) -> dict[Operation, Write]:
+    chain, closed, runs_at = dict(sums), len(sums), max(map(analysis.position.__getitem__, sums))
+    waiting = {block for total in sums for block in analysis.consumers(total)}
+    while waiting and len(chain) < len(sums) + most and not any(map(analysis.is_output, chain)):
         block = min(waiting, key=analysis.position.__getitem__)
         # What else it reads must be ready when the reduction runs.
-        late = (p for p in analysis.producers(block) if analysis.position[p] > analysis.position[reduction])
+        late = (p for p in analysis.producers(block) if analysis.position[p] > runs_at)
         if not chain.keys() >= set(late) or (write := _over(reduction, block, list(chain.values()))) is None:
             break
         chain[block] = write
         waiting.remove(block)
         closed = closed if waiting else len(chain)
         waiting.update(analysis.consumers(block))
-    return dict(list(chain.items())[1:closed])
+    return dict(list(chain.items())[len(sums) : closed])
 
 
 def _over(reduction: Operation, block: Operation, known: list[Write]) -> Write | None:

@@ -15,9 +15,10 @@ from tvm import tirx
 from tunery_core.devices import Device
 from tunery_core.ir import constant, dtype_of, itemsize
 from tunery_core.nodes import Expr, Stmt, Var
-from tunery_rules.analysis.product import Operand, Product
+from tunery_rules.analysis.product import Operand
 from tunery_rules.cuda import cost
-from tunery_rules.cuda.hints import Lanes, stage_rule
+from tunery_rules.cuda.gated import product_rule
+from tunery_rules.cuda.hints import Lanes
 from tunery_rules.cuda.rows import Rows
 from tunery_rules.cuda.stages import Stage
 from tunery_rules.cuda.staging import Copy, copy_cost, copy_lanes
@@ -52,13 +53,23 @@ class ContractionHint(Hint):
 class _Layout:
     """A staged tile: a line of `length` for each k. Each `lanes` lines are followed by `padding`."""
 
-    operand: Operand
+    # In a gated product, each `b` has half of a line.
+    operands: tuple[Operand, ...]
     length: int
     lanes: int
     padding: int
     # A thread's rows or columns come in runs that one read takes. Its neighbour's run lies next.
     step: int
     run: int
+
+    @property
+    def operand(self) -> Operand:
+        return self.operands[0]
+
+    @property
+    def reach(self) -> int:
+        """How many of the output's rows or columns it covers."""
+        return self.length // len(self.operands)
 
     def start(self, k: Position) -> Position:
         return k * self.length + k // self.lanes * self.padding
@@ -67,7 +78,8 @@ class _Layout:
 def propose(stage: Stage, device: Device) -> Iterator[ContractionHint]:
     gemm = stage.gemm
     _, m, n, k = gemm.extents
-    lengths = [[x for x in (2, 4, 8, 16, 32, 64, 128) if min(16, e) <= x < max(2 * e, 9)] for e in (m, n)]
+    sizes = m, n * stage.sums
+    lengths = [[x for x in (2, 4, 8, 16, 32, 64, 128) if min(16, e) <= x < max(2 * e, 9)] for e in sizes]
     steps = ((1, 1), (2, 2), (1, 4), (2, 4), (4, 4), (4, 8), (8, 4), (8, 8))
     depths = [depth for depth in (8, 16, 32) if depth < max(2 * k, 9)]
     for block, step, rstep in itertools.product(itertools.product(*lengths), steps, depths):
@@ -82,18 +94,22 @@ def estimate(stage: Stage, device: Device, hint: ContractionHint) -> float:
     gemm = stage.gemm
     if hint.step[0] > hint.block[0] or hint.step[1] > hint.block[1]:
         raise InvalidHint(f"a thread's step {list(hint.step)} is larger than the block {list(hint.block)}")
+    if hint.step[1] % stage.sums:
+        raise InvalidHint("one kernel needs both sums of a gated product's element in one thread")
     batch, m, n, k = gemm.extents
     threads, rounds = math.prod(hint.threads), math.ceil(k / hint.rstep)
-    layouts = _layouts(gemm, hint)
+    layouts = _layouts(stage, hint)
     if max(layout.lanes for layout in layouts) < hint.vectorize:
         raise InvalidHint(f"no operand's lines are a multiple of {hint.vectorize} elements at every shape")
-    copies = [copy_cost(gemm, x.operand, x.length, hint.rstep, threads, x.lanes) for x in layouts]
+    copies = [
+        copy_cost(gemm, own, x.reach, hint.rstep, threads, x.lanes) for x in layouts for own in x.operands
+    ]
     words = max(1, itemsize(gemm.reducer.terms[0]) // 4)
     reads = sum(layout.step / layout.run for layout in layouts)
     staged = sum(hint.block) * hint.rstep / threads
     per_round = hint.rstep * (math.prod(hint.step) * words**2 + reads)
     per_round += sum(copy.instructions for copy in copies) + staged
-    blocks = batch * math.ceil(m / hint.block[0]) * math.ceil(n / hint.block[1])
+    blocks = batch * math.ceil(m / hint.block[0]) * math.ceil(n / layouts[1].reach)
     return cost.seconds(
         device,
         blocks=blocks,
@@ -101,7 +117,7 @@ def estimate(stage: Stage, device: Device, hint: ContractionHint) -> float:
         registers=24 + words * (math.prod(hint.step) + 2 * sum(hint.step)) + sum(c.registers for c in copies),
         dram_bytes=stage.bytes,
         l2_bytes=blocks * rounds * sum(copy.l2_bytes for copy in copies),
-        instructions=rounds * (per_round + 10) + math.prod(hint.step) * (2 + stage.following),
+        instructions=rounds * (per_round + 10) + math.prod(hint.step) // stage.sums * (2 + stage.following),
         round_trips=2 + rounds * max(0, 1 - per_round / 400),
         barriers=2 * rounds,
         shared_bytes=sum(layout.start(hint.rstep) * itemsize(layout.operand.value) for layout in layouts),
@@ -112,8 +128,9 @@ def estimate(stage: Stage, device: Device, hint: ContractionHint) -> float:
 
 def kernels(stage: Stage, device: Device, hint: ContractionHint, views: dict[Var, Var]) -> list[Stmt]:
     code, gemm, (rows, columns), (down, across) = Code(views), stage.gemm, hint.step, hint.threads
-    batch, sides = bind_tile(code, gemm.batch, (gemm.m, gemm.n), hint.block)
-    thread, layouts = code.bind("threadIdx.x", down * across), _layouts(gemm, hint)
+    layouts = _layouts(stage, hint)
+    batch, sides = bind_tile(code, gemm.batch, (gemm.m, gemm.n), [layout.reach for layout in layouts])
+    thread = code.bind("threadIdx.x", down * across)
     tiles = {x: code.array("tile", x.start(hint.rstep), dtype_of(x.operand.value), "shared") for x in layouts}
     places, runs = (thread // across, thread % across), [layout.run for layout in layouts]
     sums = code.array("sums", list(hint.step), stage.reducer.dtypes[0])
@@ -121,13 +138,15 @@ def kernels(stage: Stage, device: Device, hint: ContractionHint, views: dict[Var
     def start(round_: Expr) -> Iterator[Copy]:
         for side, layout in zip(sides, layouts, strict=True):
             pair = (side, Side(gemm.k, round_, hint.rstep))[:: 1 if layout.operand.along_k else -1]
-            points = spread(code, thread, down * across, pair[0], pair[1], layout.lanes)
-            yield Copy(code, layout.operand.value, batch, points).start()
+            for operand in layout.operands:
+                points = spread(code, thread, down * across, pair[0], pair[1], layout.lanes)
+                yield Copy(code, operand.value, batch, points).start()
 
     def finish(copies: list[Copy]) -> None:
-        for copy, layout in zip(copies, layouts, strict=True):
+        halves = ((layout, first) for layout in layouts for first in range(0, layout.length, layout.reach))
+        for copy, (layout, first) in zip(copies, halves, strict=True):
             k, own = (copy.spread.line, copy.spread.column)[:: -1 if layout.operand.along_k else 1]
-            copy.finish(tiles[layout], [layout.start(k) + own], not layout.operand.along_k)
+            copy.finish(tiles[layout], [layout.start(k) + own + first], not layout.operand.along_k)
 
     def multiply(round_: Expr) -> None:
         unrolled = min(hint.rstep, max(1, _UNROLLED_TERMS // math.prod(hint.step)))
@@ -161,25 +180,28 @@ def kernels(stage: Stage, device: Device, hint: ContractionHint, views: dict[Var
             with code.when(round_ + 1 < rounds):
                 finish(copies)
 
-    lanes = math.gcd(runs[1], most_lanes(gemm.n[-1:]))
+    lanes, width = math.gcd(runs[1], most_lanes(gemm.n[-1:])), columns // stage.sums
     with code.grid(i=rows, piece=runs[1] // lanes) as (i, piece):
         line = (i // runs[0] * down + places[0]) * runs[0] + i % runs[0]
-        first = ((sides[1].number * hint.block[1] + places[1] * runs[1]) // lanes) + piece
-        along = Span(code, gemm.n, first, across * runs[1] // lanes, columns // runs[1], lanes)
+        first = ((sides[1].number * layouts[1].reach + places[1] * runs[1]) // lanes) + piece
+        along = Span(code, gemm.n, first, across * runs[1] // lanes, width // runs[1], lanes)
         own = Rows(code, stage, batch, Span(code, gemm.m, sides[0].number * hint.block[0] + line), along)
-        own.finish(stage, tirx.BufferLoad(sums, [i, along.chunk * runs[1] + piece * lanes + along.lane]))
+        column = along.chunk * runs[1] + piece * lanes + along.lane
+        own.finish(stage, *(tirx.BufferLoad(sums, [i, column + half * width]) for half in range(stage.sums)))
     return [code.kernel()]
 
 
-def _layouts(gemm: Product, hint: ContractionHint) -> list[_Layout]:
+def _layouts(stage: Stage, hint: ContractionHint) -> list[_Layout]:
     """A tile that is turned on its way in is padded, so that each thread along k has banks of its own."""
-    layouts = []
-    for operand, length, step in zip(gemm.operands, hint.block, hint.step, strict=True):
-        lanes, item = copy_lanes(gemm, operand, length, hint.rstep, hint.vectorize), itemsize(operand.value)
+    layouts, gemm = [], stage.gemm
+    sides = (gemm.a,), (gemm.b, stage.second_b) if stage.second_b else (gemm.b,)
+    for operands, length, step in zip(sides, hint.block, hint.step, strict=True):
+        operand, item = operands[0], itemsize(operands[0].value)
+        lanes = copy_lanes(gemm, operand, length // len(operands), hint.rstep, hint.vectorize)
         padding = max(VECTOR_BYTES, 4 * WARP * lanes // hint.rstep) // item * operand.along_k
-        run = 1 if dtype_of(operand.value) == "bool" else min(step, VECTOR_BYTES // item)
-        layouts.append(_Layout(operand, length, lanes, padding, step, run))
+        run = 1 if dtype_of(operand.value) == "bool" else min(step // len(operands), VECTOR_BYTES // item)
+        layouts.append(_Layout(operands, length, lanes, padding, step, run))
     return layouts
 
 
-RULE = stage_rule("cuda_contraction", ContractionHint, propose, estimate, kernels)
+RULE = product_rule("cuda_contraction", ContractionHint, propose, estimate, kernels)

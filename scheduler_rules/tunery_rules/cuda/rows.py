@@ -27,10 +27,12 @@ class Rows:
     def compute(self, operation: Operation) -> None:
         self.set(operation.writes, [write.value for write in operation.writes])
 
-    def finish(self, stage: Stage, total: Expr) -> None:
-        """From the total of a stage's one reduction, to the end of the stage."""
-        self.set(stage.first.writes, stage.reducer.finished([total.astype(stage.reducer.dtypes[0])]))
-        for step in stage.steps[1:]:
+    def finish(self, stage: Stage, *totals: Expr) -> None:
+        """From the totals of a product's sums, to the end of the stage."""
+        for step, total in zip(stage.steps[: stage.sums], totals, strict=True):
+            assert step.reducer is not None
+            self.set(step.operation.writes, step.reducer.finished([total.astype(step.reducer.dtypes[0])]))
+        for step in stage.steps[stage.sums :]:
             self.compute(step.operation)
 
     def set(self, writes: Sequence[Write], values: Sequence[Expr]) -> None:

@@ -4,13 +4,14 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tunery_core.ir import roles, same, scalars, substitute
+from tunery_core.ir import dtype_of, roles, same, scalars, substitute
 from tunery_core.nodes import Var
 from tunery_rules.analysis.access import Access, Axes, Iterator, counterparts, dominant, in_memory_order, size
 from tunery_rules.analysis.function import Analysis
+from tunery_rules.analysis.gated import Gated, gated_products
 from tunery_rules.analysis.inlining import can_inline, fold, inlined, stays_small
 from tunery_rules.analysis.operation import Operation, remembered
-from tunery_rules.analysis.product import Product, matrix_product_of
+from tunery_rules.analysis.product import Operand, Product, matrix_product_of, narrowest
 from tunery_rules.analysis.reducers import Reducer, reducer_of
 from tunery_rules.hints import NotApplicable, require_normal_form
 
@@ -39,6 +40,24 @@ class Stage:
     kept: frozenset[Var] = frozenset()
     # Parameters that the function marks as free in layout, and that no other stage uses.
     constants: frozenset[Var] = frozenset()
+    # In a gated product, the first two steps are the sums, and this is the second one's `b`.
+    second_b: Operand | None = None
+
+    @property
+    def is_gated(self) -> bool:
+        return self.second_b is not None
+
+    @property
+    def sums(self) -> int:
+        """For each element of a product's output."""
+        return 1 + self.is_gated
+
+    @functools.cached_property
+    def apart(self) -> list["Stage"]:
+        """A gated product as two plain ones, with the first one's result in memory."""
+        one, other = (Stage(self.rows, steps) for steps in (self.steps[:1], self.steps[1:]))
+        constants = self.constants - (one.sources & other.sources)
+        return with_kept([replace(half, constants=constants) for half in (one, other)], set(self.kept))
 
     @property
     def first(self) -> Operation:
@@ -63,7 +82,7 @@ class Stage:
     @property
     def following(self) -> int:
         """The instructions of one point of the later steps."""
-        return sum(step.operation.instructions for step in self.steps[1:])
+        return sum(step.operation.instructions for step in self.steps[self.sums :])
 
     @functools.cached_property
     def gemm(self) -> Product:
@@ -71,7 +90,7 @@ class Stage:
         product, name = matrix_product_of(self.first), f"block {self.first.name}"
         if (reducer := self.steps[0].reducer) is None or reducer.name != "sum":
             raise NotApplicable(f"{name} is not a sum")
-        if any(step.columns for step in self.steps[1:]):
+        if any(step.columns for step in self.steps[self.sums :]):
             raise NotApplicable(f"{name} is followed by more work along its rows")
         whole = {axis.var for axis in self.rows} <= set(scalars(reducer.terms))
         if not (product and whole):
@@ -133,9 +152,13 @@ def _stages(analysis: Analysis) -> list[Stage]:
     """A GPU has arithmetic to spare, so all that is recomputable is worked out on the way."""
     stages: list[Stage] = []
     cheap = [block.name for block in analysis.blocks if block.name in analysis.recomputable]
-    for operation in fold(analysis.blocks, cheap):
-        step = _joining(stages[-1], operation) if stages else None
-        if step is None:
+    folded = replace(analysis, blocks=tuple(fold(analysis.blocks, cheap)))
+    gated = {found: stage for found in gated_products(folded) if (stage := _gated(found))}
+    owners = {block: found for found in gated for block in found.blocks}
+    for operation in folded.blocks:
+        if found := owners.get(operation):
+            stages += [gated[found]] * (operation is found.second)
+        elif (step := _joining(stages[-1], operation) if stages else None) is None:
             stages.append(_alone(operation))
         else:
             stages[-1] = replace(stages[-1], steps=(*stages[-1].steps, step))
@@ -151,6 +174,22 @@ def _alone(operation: Operation) -> Stage:
     rows, columns = (in_memory_order(x, _dominant(operation)) for x in (operation.spatial, operation.reduced))
     product = matrix_product_of(operation)
     return Stage(rows, (Step(operation, columns, product.reducer if product else reducer_of(operation)),))
+
+
+def _gated(found: Gated) -> Stage | None:
+    """The two `b` share one tile, so they must be alike. Otherwise each product gets a hint of its own."""
+    pairs = zip(found.products, (found.first, found.second), strict=True)
+    kinds = {(p.b.along_k, dtype_of(narrowest(p.b.value)), dtype_of(o.writes[0].buffer)) for p, o in pairs}
+    if len(kinds) > 1:
+        return None
+    stage, other = _alone(found.first), found.products[1]
+    steps = (*stage.steps, Step(found.aligned, stage.columns, other.reducer))
+    stage = replace(stage, steps=steps, second_b=other.b)
+    for operation in found.epilogue:
+        if (step := _joining(stage, operation)) is None:
+            return None
+        stage = replace(stage, steps=(*stage.steps, step))
+    return stage
 
 
 def with_kept(stages: Sequence[Stage], wanted: set[Var]) -> list[Stage]:

@@ -8,7 +8,7 @@ from tunery_rules.analysis.access import size
 from tunery_rules.cpu import machine
 from tunery_rules.cpu.hints import TiledHint
 from tunery_rules.cpu.machine import Work
-from tunery_rules.cpu.tiled.panels import PanelsHint, cut_of
+from tunery_rules.cpu.tiled.panels import PanelsHint, cut_of, packs_b
 from tunery_rules.cpu.tiled.planes import Window
 from tunery_rules.cpu.tiled.product import Tiled
 
@@ -18,6 +18,18 @@ _WAY_BYTES = 4096
 
 
 def panels_seconds(device: Device, found: Tiled, hint: PanelsHint) -> float:
+    sums, (_, m, _, k), n = len(found.sums), found.extents, found.n[-1].extent
+    batch = found.block.count // (m * n * k)
+    work = _panels_work(device, found, hint, sums)
+    if found.second:
+        work += _panels_work(device, found.second, hint, sums)
+    work += m * n * _write_out(found, hint)
+    tasks = batch * math.ceil(m / hint.block[0]) * math.ceil(n / hint.block[1])
+    return machine.seconds(device, batch * work, tasks, hint.parallel)
+
+
+def _panels_work(device: Device, found: Tiled, hint: PanelsHint, sums: int) -> Work:
+    """Of one batch, for one of so many `sums` that share `a` and the caches."""
     (rows, columns), vector, item = hint.step, hint.vectorize, itemsize(found.dtype)
     _, m, _, k = found.extents
     n, batch = found.n[-1].extent, found.block.count // (m * found.n[-1].extent * k)
@@ -25,12 +37,12 @@ def panels_seconds(device: Device, found: Tiled, hint: PanelsHint) -> float:
     depth = most * size(found.k[position + 1 :])
     steps = size(found.k[:position]) * math.ceil(found.k[position].extent / most)
     down, across = math.ceil(m / hint.block[0]), math.ceil(n / hint.block[1])
-    block_bytes = depth * min(hint.block[1], n + vector) * item
-    sums_bytes = math.prod(hint.block) * item * (steps > 1)
+    block_bytes = sums * depth * min(hint.block[1], n + vector) * item
+    sums_bytes, packed = math.prod(hint.block) * item * (steps > 1), packs_b(found, hint)
     machine.check_scratch(device, hint.block[1] * depth * item + sums_bytes + rows * depth * item)
 
     # Rows that lie far apart fall into few sets of a cache.
-    apart = 1 if hint.packed[1] or n <= columns else max(1.5, math.gcd(n * item, 4096) / hint.block[1] / item)
+    apart = 1 if packed or n <= columns else max(1.5, math.gcd(n * item, 4096) / hint.block[1] / item)
     b_cycles = machine.load_cycles(device, vector * item, block_bytes * apart / _USABLE)
     multiply = _tiles_cycles(device, found, (m, n), hint, b_cycles, found.m[-1].symbolic) * k
     # Rows at no fixed distance each take an integer register.
@@ -39,25 +51,25 @@ def panels_seconds(device: Device, found: Tiled, hint: PanelsHint) -> float:
         1.05 if not hint.packed[0] and _fill_a_set(device, rows, found.a_read.step(found.m[-1]) * item) else 1
     )
     # A caller's array need not be aligned, and then each vector takes two lines of the cache.
-    multiply *= 1 if hint.packed[1] else 1.15
+    multiply *= 1 if packed else 1.15
     multiply *= 1 + 0.01 * (rows * depth * item > device.l1_bytes * _USABLE) + 0.05 * (apart > 1)
     tiles = math.ceil(m / rows) * math.ceil(n / columns)
     ends = tiles * steps * (40 + 1.5 * rows * columns / vector) * machine.OVERHEAD
-    ends += machine.traffic(device, 2 * (steps - 1) * m * n * item, (sums_bytes + block_bytes) / _USABLE)
+    ends += machine.traffic(
+        device, 2 * (steps - 1) * m * n * item, (sums * sums_bytes + block_bytes) / _USABLE
+    )
 
-    whole = batch * (m * k + k * n + m * n) * item
+    whole = batch * (m * k + sums * k * n + m * n) * item
     # Many of a window's elements are one and the same in memory.
     reuse = max(1, size(found.batch) * m * k / math.prod(found.a_read.shape))
-    fetch_a = machine.traffic(device, across * m * k * item, whole) / reuse
+    fetch_a = machine.traffic(device, across * m * k * item, whole) / reuse / sums
     pack_a = across * m * k * (found.a_cycles / vector if found.a_read.step(found.k[-1]) == 1 else 1.5)
     fetch_b = machine.traffic(device, down * k * n * item, max(whole, device.l2_bytes * 2))
     pack_b = down * k * n * (2 / vector if found.b_step == 1 else 6 / vector if found.lies_along_k else 1.5)
     work = multiply * (1.005 if hint.prefetch else 1) * machine.ARITHMETIC + ends
-    work += (pack_a * hint.packed[0] + pack_b * hint.packed[1]) * machine.PACKING
+    work += (pack_a / sums * hint.packed[0] + pack_b * packed) * machine.PACKING
     work += fetch_a * (0.1 if hint.prefetch == "a" else 1 if hint.packed[0] else 0.4)
-    work += fetch_b * (0.3 + 0.7 / steps if hint.prefetch == "b" else 1)
-    work += m * n * _write_out(found, hint)
-    return machine.seconds(device, batch * work, batch * down * across, hint.parallel)
+    return work + fetch_b * (0.3 + 0.7 / steps if hint.prefetch == "b" else 1)
 
 
 def planes_seconds(device: Device, window: Window, hint: TiledHint) -> float:

@@ -1,13 +1,16 @@
 """A function's groups on a CPU: each product or window with what folds into it, and the runs between them."""
 
+from dataclasses import replace
+
 from tunery_core.devices import Device
 from tunery_core.ir import with_root
 from tunery_core.nodes import PrimFunc, Stmt
 from tunery_rules.analysis.function import Analysis
+from tunery_rules.analysis.gated import gated_products
 from tunery_rules.analysis.operation import Operation, remembered
 from tunery_rules.cpu.streaming import default_tiling, schedule_blocks
 from tunery_rules.cpu.tiled.planes import window_of
-from tunery_rules.cpu.tiled.product import Tiled, tiled_of
+from tunery_rules.cpu.tiled.product import Tiled, tiled_of, tiled_pair
 from tunery_rules.hints import NotApplicable, require_normal_form
 from tunery_rules.writing.code import joined
 
@@ -15,7 +18,18 @@ from tunery_rules.writing.code import joined
 @remembered
 def anchors_of(analysis: Analysis) -> list[Tiled]:
     found = (tiled_of(analysis, block) for block in analysis.blocks if block.reduced)
-    return [tiled for tiled in found if tiled and (tiled.m or window_of(tiled))]
+    anchors = {tiled.block: tiled for tiled in found if tiled and (tiled.m or window_of(tiled))}
+    paired: set[Operation] = set()
+    for gated in gated_products(analysis):
+        first, second = anchors.get(gated.first), anchors.get(gated.second)
+        if first and second and not (window_of(first) or window_of(second)):
+            del anchors[gated.first]
+            anchors[gated.second] = tiled_pair(gated, first, second)
+            paired.update(gated.epilogue)
+    # A third product whose epilogue runs into a gated one's stores its sums instead.
+    return [
+        t if t.second or paired.isdisjoint(t.epilogue) else replace(t, epilogue={}) for t in anchors.values()
+    ]
 
 
 def groups_of(analysis: Analysis) -> list[Analysis]:
@@ -25,14 +39,14 @@ def groups_of(analysis: Analysis) -> list[Analysis]:
     for block in analysis.blocks:
         if block not in owners:
             runs[-1].append(block)
-        elif (tiled := owners[block]).block is block:
+        elif (tiled := owners[block]).sums[-1].blocks[0] is block:
             runs += [[own for own in tiled.blocks if owners[own] is tiled], []]
     return [_group(analysis, run) for run in runs if run]
 
 
 def are_twins(one: Analysis, other: Analysis) -> bool:
     """Products of one shape that are cut alike find each other's results in the same core's cache."""
-    ours, theirs = ([(t.extents, t.b_step) for t in anchors_of(group)] for group in (one, other))
+    ours, theirs = ([(t.extents, t.b_step, len(t.sums)) for t in anchors_of(group)] for group in (one, other))
     return bool(ours) and ours == theirs
 
 

@@ -5,6 +5,8 @@ for each (batch, block of rows, block of columns), over the threads:
         pack the block of b as panels, one register tile wide
         for each tile of rows, which stays in the first cache while the panels stream past it:
             for each panel: accumulate in registers; after the last step, write out through the epilogue
+
+A gated product has panels and a register tile for each of its two sums, and writes out from both.
 """
 
 import math
@@ -49,6 +51,11 @@ def cut_of(k: Axes, rstep: int) -> tuple[int, int]:
     return position, most if k[position].symbolic else min(most, k[position].extent)
 
 
+def packs_b(found: Tiled, hint: PanelsHint) -> bool:
+    """Of a gated product's two, one may have to be packed whatever the hint says."""
+    return hint.packed[1] or not found.b_is_whole_vectors(hint.vectorize)
+
+
 def write_panels(found: Tiled, hint: PanelsHint) -> Stmt:
     outer, (rows, columns) = (*found.batch, *found.n[:-1]), hint.step
     m, n = extent_of(found.m), found.n[-1].declared
@@ -60,34 +67,39 @@ def write_panels(found: Tiled, hint: PanelsHint) -> Stmt:
     cut = found.k[position].declared
     parts = code.simplify(ceil_div(cut, most))
     steps = code.simplify(extent_of(found.k[:position]) * parts)
-    sums = None if constant(steps) == 1 else code.array("sums", math.prod(hint.block), found.dtype, "global")
+    carried = () if constant(steps) == 1 else found.sums
+    sums = {own: code.array("sums", math.prod(hint.block), found.dtype, "global") for own in carried}
     with code.loop("step", steps) as step:
         start = code.simplify(step % parts * most)
         length = code.simplify(tirx.min(most, cut - start))
         depth = Depth(point_of(found.k[:position], step // parts), found.k[position:], start, length, most)
         packed_a = rows_array(code, found, rows, depth, hint.vectorize) if hint.packed[0] else None
-        packed_b = None
-        if hint.packed[1]:
-            packed_b = code.array("panels", hint.block[1] * depth.size, found.dtype, "global")
-            _pack_panels(code, found, hint, batch, column_block, depth, packed_b)
+        packed_b: dict[Tiled, Var] = {}
+        for own in (own for own in found.sums if packs_b(own, hint)):
+            packed_b[own] = code.array("panels", hint.block[1] * depth.size, found.dtype, "global")
+            _pack_panels(code, own, hint, batch, column_block, depth, packed_b[own])
         for down in spans(code, row_block, hint.tiles[0], m, rows):
             a = feed_of_a(code, found, batch, down, depth, packed_a, hint.vectorize)
             for across in spans(code, column_block, hint.tiles[1], n, columns):
-                b = _feed_of_b(found, hint, batch, across, depth, packed_b)
-                with code.apart():
-                    tile = Tile(code, found.reducer, down.width, across.width, hint.vectorize)
-                    tile.accumulate(depth.extents, a, b, _ahead(found, hint, batch, depth, down, across))
-                    if sums is not None:
-                        at = (down.number * hint.tiles[1] + across.number) * rows * columns
-                        with code.when(step > 0):
-                            tile.add(sums, at, columns)
-                        with code.when(step < steps - 1):
-                            tile.store(sums, at, columns)
+                tiles: list[Tile] = []
+                at = (down.number * hint.tiles[1] + across.number) * rows * columns
+                for own in found.sums:
+                    b = _feed_of_b(own, hint, batch, across, depth, packed_b.get(own))
+                    with code.apart():
+                        tiles.append(
+                            tile := Tile(code, own.reducer, down.width, across.width, hint.vectorize)
+                        )
+                        tile.accumulate(depth.extents, a, b, _ahead(own, hint, batch, depth, down, across))
+                        if sums:
+                            with code.when(step > 0):
+                                tile.add(sums[own], at, columns)
+                            with code.when(step < steps - 1):
+                                tile.store(sums[own], at, columns)
                 with code.when(tirx.EQ(step, steps - 1)), code.loop("row", down.length) as row:
                     point = {**batch, **row_point(found, down, row)}
                     for column in along(code, across.length, hint.vectorize):
                         point[found.n[-1].var] = across.start + column
-                        code.add(found.written(point, tile.total(row, column)))
+                        code.add(found.written(point, *(tile.total(row, column) for tile in tiles)))
     return code.all(hint.parallel)
 
 
@@ -109,7 +121,7 @@ def _ahead(
         first = depth.point([depth.length, *[integer(0)] * len(depth.axes[1:])])
         return substitute(loads(found.b)[0], {**batch, **first, found.n[-1].var: walked})
 
-    return {"a": next_rows, "b": next_step, None: None}[hint.prefetch]
+    return {"a": next_rows, "b": next_step if found.b_is_one_run else None, None: None}[hint.prefetch]
 
 
 def _element(found: Tiled, batch: Point, depth: Depth, column: Expr, places: Sequence[Expr]) -> Expr:

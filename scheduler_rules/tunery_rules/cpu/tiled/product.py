@@ -11,6 +11,7 @@ from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.access import Access, Axes, dominant, in_memory_order, size
 from tunery_rules.analysis.epilogue import epilogue_of, prologue_of
 from tunery_rules.analysis.function import Analysis
+from tunery_rules.analysis.gated import Gated
 from tunery_rules.analysis.inlining import computed
 from tunery_rules.analysis.operation import Operation, Write, instructions
 from tunery_rules.analysis.product import output_order, product_of
@@ -38,6 +39,14 @@ class Tiled:
     n: Axes
     k: Axes
     reducer: Reducer
+    # A gated product's other sum, over the same axes and with the same `a`. The epilogue reads both.
+    second: "Tiled | None" = None
+    # In that one, the graph's own block, whose axes `block` has exchanged for those.
+    original: Operation | None = None
+
+    @property
+    def sums(self) -> tuple["Tiled", ...]:
+        return (self, self.second) if self.second else (self,)
 
     @functools.cached_property
     def a(self) -> Expr | None:
@@ -69,17 +78,20 @@ class Tiled:
 
     @property
     def blocks(self) -> tuple[Operation, ...]:
-        return self.block, *self.producers, *self.epilogue
+        others = self.second.blocks if self.second else ()
+        return self.original or self.block, *self.producers, *others, *self.epilogue
 
-    def written(self, point: Point, total: Expr) -> Stmt:
-        """A value that the epilogue uses in several places gets a name."""
-        last = self.block.writes[0]
-        value, names = self.reducer.finished([total])[0].astype(dtype_of(last.buffer)), list[Stmt]()
+    def written(self, point: Point, *totals: Expr) -> Stmt:
+        """From a total for each of `sums`. A value that the epilogue uses in several places gets a name."""
         held: dict[Var, Expr] = {}
+        for own, total in zip(self.sums, totals, strict=True):
+            last = own.block.writes[0]
+            held[last.buffer] = value = own.reducer.finished([total])[0].astype(dtype_of(last.buffer))
+        names: list[Stmt] = []
         for write in self.epilogue.values():
-            if held:
+            if last.buffer not in held:
                 names.append(tirx.Bind(tirx.Var(last.buffer.name, value.ty), value))
-            held[last.buffer] = names[-1].var if held else value
+                held[last.buffer] = names[-1].var
             last, value = write, rewrite(write.value, ir.TensorLoad, lambda x: held.get(x.source, x))
         return substitute(sequence([*names, tirx.BufferStore(last.buffer, value, last.indices)]), point)
 
@@ -112,6 +124,10 @@ class Tiled:
         """Elements between the lanes of a vector."""
         return self.b_read.step(self.n[-1])
 
+    def b_is_whole_vectors(self, vector: int) -> bool:
+        """Can it be read where it lies?"""
+        return self.b_step == 1 and not self.n[-1].symbolic and self.n[-1].extent % vector == 0
+
     @property
     def lies_along_k(self) -> bool:
         """Is `b` transposed as it is packed?"""
@@ -136,6 +152,16 @@ def tiled_of(analysis: Analysis, block: Operation) -> Tiled | None:
     batch = tuple(axis for axis in spatial if axis not in m + n)
     found = Tiled(block, producers, epilogue_of(analysis, block), a, b, batch, m, n, k, reducer)
     return found if n[-1:] == spatial[-1:] and loads(found.b) and (a is None or loads(found.a)) else None
+
+
+def tiled_pair(gated: Gated, first: Tiled, second: Tiled) -> Tiled:
+    """From the two products, each as it would be alone."""
+    product = gated.products[1]
+    b, reducer = product.b.value.astype(first.dtype), product.reducer
+    aligned = replace(first, block=gated.aligned, producers=second.producers, plain_b=b, reducer=reducer)
+    return replace(
+        first, epilogue=gated.epilogue, second=replace(aligned, epilogue={}, original=gated.second)
+    )
 
 
 def _folded(producers: Sequence[Operation], factor: Expr) -> Expr:

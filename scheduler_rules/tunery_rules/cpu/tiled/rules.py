@@ -53,10 +53,10 @@ def propose_panels(analysis: Analysis, device: Device) -> Iterator[PanelsHint]:
     packs_a = [False] if found.a_is_plain else [True, False] if found.with_a_apart.a_is_plain else [True]
     tiles, threads = _register_tiles(device, vector, m, n), machine.thread_choices(device)
     for (rows, columns), depth, parallel in itertools.product(tiles, _depths(found, vector), threads):
-        fitting = device.l2_bytes // (depth * item)
+        fitting = device.l2_bytes // (depth * item * len(found.sums))
         widths = {max(columns, fitting // 4), max(columns, fitting // 2), *[n // device.threads] * parallel}
         heights = {m if depth >= k else 1024, *[m // device.threads] * parallel}
-        small = k * n * item <= device.l2_bytes // 4 or m <= 2 * rows
+        small = len(found.sums) * k * n * item <= device.l2_bytes // 4 or m <= 2 * rows
         packs_b = (True, False) if small and _in_place(found, vector) else (True,)
         for width in {even_tile(n, columns, width // columns * columns) for width in widths}:
             yield from PanelsHint.each(
@@ -84,11 +84,12 @@ def _depths(found: Tiled, vector: int) -> set[int]:
 
 
 def _in_place(found: Tiled, vector: int) -> bool:
-    return found.b_step == 1 and not found.n[-1].symbolic and found.n[-1].extent % vector == 0
+    return any(own.b_is_whole_vectors(vector) for own in found.sums)
 
 
 def _prefetches(found: Tiled, block_columns: int, depth: int) -> list[str | None]:
-    whole_rows = found.b_is_one_run and block_columns >= found.n[-1].extent and depth < found.extents[3]
+    one_run = any(own.b_is_one_run for own in found.sums)
+    whole_rows = one_run and block_columns >= found.n[-1].extent and depth < found.extents[3]
     possible: dict[str | None, bool] = {None: True, "a": found.a_is_rows, "b": whole_rows}
     return [operand for operand in possible if possible[operand]]
 

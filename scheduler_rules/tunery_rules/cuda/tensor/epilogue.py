@@ -24,25 +24,30 @@ def through_shared(code: Code, place: Place, stage: Stage, warp: Mma | Wmma, out
             warp.store(i * b.squares + j, out_tile, place.group, place.warps[0] * SQUARE, place.square(1, j))
         code.barrier()
         lines = Side(a.operand.axes, place.numbers[0] * a.squares + i, a.warps * SQUARE)
-        columns = Side(b.operand.axes, place.numbers[1], b.length)
+        columns = Side(b.operand.axes, place.numbers[1], b.reach)
         points = spread(code, place.thread, tiling.threads, lines, columns, lanes)
         rows = Rows(code, stage, place.batch, *points.spans)
-        parts = [rows.slice.registers("part", tiling.accumulator) for _ in range(tiling.out_tile[0])]
-        for group, part in enumerate(parts):
-            with rows.slice.chunks() as at, rows.slice.words(lanes, width) as lane:
-                value = out_tile[group, points.line, points.column]
-                code.store(part.source, at(part.indices[0], lane), at(value, lane))
-        rows.finish(stage, sum((part.astype(dtype) for part in parts[1:]), parts[0].astype(dtype)))
+        totals = []
+        for half in range(stage.sums):
+            parts = [rows.slice.registers("part", tiling.accumulator) for _ in range(tiling.out_tile[0])]
+            for group, part in enumerate(parts):
+                with rows.slice.chunks() as at, rows.slice.words(lanes, width) as lane:
+                    value = out_tile[group, points.line, points.column + half * b.reach]
+                    code.store(part.source, at(part.indices[0], lane), at(value, lane))
+            totals.append(sum((part.astype(dtype) for part in parts[1:]), parts[0].astype(dtype)))
+        rows.finish(stage, *totals)
         with code.when(i < a.squares - 1):
             code.barrier()
 
 
 def from_registers(code: Code, place: Place, stage: Stage, warp: Mma) -> None:
     (a, b), lanes = place.tiling.tiles, place.tiling.out_lanes
-    with code.grid(i=a.squares, j=b.squares, piece=2 // lanes) as (i, j, piece):
+    squares = b.squares // stage.sums
+    with code.grid(i=a.squares, j=squares, piece=2 // lanes) as (i, j, piece):
         row = place.numbers[0] * a.length + place.square(0, i) + place.lane // 4
-        column = place.numbers[1] * b.length + place.square(1, j) + place.lane % 4 * 2
+        column = place.numbers[1] * b.reach + place.square(1, j) + place.lane % 4 * 2
         lines = Span(code, a.operand.axes, row, 8, 2)
         columns = Span(code, b.operand.axes, column // lanes + piece, 8 // lanes, 2, lanes)
-        total = warp.total(i * b.squares + j, lines.chunk, columns.chunk, piece + columns.lane)
-        Rows(code, stage, place.batch, lines, columns).finish(stage, total)
+        own = (i * b.squares + half * squares + j for half in range(stage.sums))
+        totals = (warp.total(square, lines.chunk, columns.chunk, piece + columns.lane) for square in own)
+        Rows(code, stage, place.batch, lines, columns).finish(stage, *totals)

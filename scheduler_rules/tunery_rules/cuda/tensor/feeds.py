@@ -13,15 +13,21 @@ from tunery_rules.cuda.tensor import ptx
 from tunery_rules.cuda.tensor.packing import packed_extents
 from tunery_rules.cuda.tensor.place import Block
 from tunery_rules.cuda.tensor.product import guarded_load
+from tunery_rules.cuda.tensor.tiling import Tile
 from tunery_rules.cuda.tiles import Side, spread
 from tunery_rules.writing.code import Code, integer
 
 
 class Feed:
-    """One operand of one block. `staged` is its tile in shared memory, and `packed` its transformed copy."""
+    """One operand of one block. `staged` is its tile in shared memory, and `packed` its transformed copy.
 
-    def __init__(self, code: Code, place: Block, side: int, staged: Var | None, packed: Var | None) -> None:
-        self._code, self._place = code, place
+    In a gated product, each `b` fills one `half` of the tile.
+    """
+
+    def __init__(
+        self, code: Code, place: Block, side: int, staged: Var | None, packed: Var | None, half: int = 0
+    ) -> None:
+        self._code, self._place, self.half = code, place, half
         self.side, self.tile, self._staged, self.packed = side, place.tiling.tiles[side], staged, packed
 
     @property
@@ -49,14 +55,16 @@ class Feed:
 
     def _indices(self, copy: Copy, round_: Expr) -> list[Expr]:
         point = [copy.spread.line, copy.spread.column]
+        if self.half:
+            point[0 if self.tile.operand.along_k else 1] += self.tile.reach
         return [round_ % self.tile.stages, *(point[::-1] if self.tile.turned else point)]
 
     def _copy(self, round_: Expr) -> Copy:
         place, tile, tiling = self._place, self.tile, self._place.tiling
         due = (round_ < place.rounds,)
         if self.packed is None:
-            value = tile.operand.value.astype(tile.dtype)
-            own = Side(tile.operand.axes, place.numbers[self.side], tile.length)
+            value = tile.operands[self.half].value.astype(tile.dtype)
+            own = Side(tile.operand.axes, place.numbers[self.side], tile.reach)
             k = Side(tiling.product.gemm.k, place.part * place.rounds + round_, tiling.hint.rstep, due)
         else:
             rows, columns = _axis(int(self.packed.shape[0]) // tile.width), _axis(tile.width)
@@ -104,6 +112,11 @@ def _first_and_distance(code: Code, copy: Copy, load: Expr) -> tuple[Expr, Expr]
     return (
         (substitute(first, zeros), distance) if set(scalars(distance)) <= set(zeros) else (first, integer(0))
     )
+
+
+def halves_of(tiles: Sequence[Tile]) -> list[tuple[int, int]]:
+    """The side and the half of each operand."""
+    return [(side, half) for side, tile in enumerate(tiles) for half in range(len(tile.operands))]
 
 
 def start_async(feeds: Sequence[Feed], round_: Expr) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import astuple
 from typing import Any
 
 from tunery_core.cuda.cost import GpuCosts, TensorKernel
@@ -19,7 +20,7 @@ def grid_seconds(tiling: Blocking, device: Device, copies: Sequence[CopyCost], *
     hint, (batch, m, n, k) = tiling.hint, tiling.product.gemm.extents
     if hint.split_k > 1 and hint.split_k * batch * m * n >= 2**28:
         raise InvalidHint(f"the output is too large for {hint.split_k} partial results of each element")
-    tiles = math.ceil(m / hint.block[0]), math.ceil(n / hint.block[1])
+    tiles = math.ceil(m / hint.block[0]), math.ceil(n / tiling.tiles[1].reach)
     short = (t.length for t in tiling.tiles if t.width * t.itemsize < LINE_BYTES and not t.transform)
     kernel = TensorKernel(
         int8=tiling.tiles[0].itemsize == 1,
@@ -38,8 +39,9 @@ def grid_seconds(tiling: Blocking, device: Device, copies: Sequence[CopyCost], *
 def plain_copy_cost(tiling: Blocking, tile: Tile) -> CopyCost:
     """Of an operand that the block's threads stage as it lies."""
     gemm, rstep = tiling.product.gemm, tiling.hint.rstep
-    chunks = math.ceil(tile.length * rstep / tile.lanes / tiling.threads)
-    plain = copy_cost(gemm, tile.operand, tile.length, rstep, tiling.threads, tile.lanes)
+    chunks = len(tile.operands) * math.ceil(tile.reach * rstep / tile.lanes / tiling.threads)
+    each = [copy_cost(gemm, own, tile.reach, rstep, tiling.threads, tile.lanes) for own in tile.operands]
+    plain = CopyCost(*map(sum, zip(*map(astuple, each), strict=True))) if tile.second else each[0]
     if tile.is_async:
         return CopyCost(plain.instructions, chunks * len(tile.operand.axes), plain.l2_bytes)
     stores = chunks * (tile.lanes if tile.turned else 1)
@@ -55,8 +57,8 @@ def _dram_bytes(tiling: Blocking, gpu: Gpu, counts: tuple[int, int], at_once: in
     reach_along = min(along, at_once / min(across, order.panel if order else 1))
     reaches = (reach_along, at_once / reach_along) if by_columns else (at_once / reach_along, reach_along)
     again = 0.0
-    for operand, count, reach in zip(tiling.product.gemm.operands, counts, reaches, strict=True):
-        size = sum(read.bytes for read in operand.reads)
+    for tile, count, reach in zip(tiling.tiles, counts, reaches, strict=True):
+        size = sum(read.bytes for operand in tile.operands for read in operand.reads)
         if size / gemm.extents[0] > gpu.l2_bytes / 3:
             again += size * max(0, math.prod(counts) / at_once * reach / count - 1)
     return tiling.product.stage.bytes + again

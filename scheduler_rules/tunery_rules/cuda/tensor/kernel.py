@@ -13,7 +13,7 @@ from tunery_rules.cuda import reduction
 from tunery_rules.cuda.split import PART, split_stages
 from tunery_rules.cuda.stages import Stage
 from tunery_rules.cuda.tensor import epilogue
-from tunery_rules.cuda.tensor.feeds import Feed
+from tunery_rules.cuda.tensor.feeds import Feed, halves_of
 from tunery_rules.cuda.tensor.hints import TensorHint
 from tunery_rules.cuda.tensor.packing import packed_buffer, packer
 from tunery_rules.cuda.tensor.pipeline import run_pipeline
@@ -67,7 +67,8 @@ def _product(code: Code, tiling: Tiling, packed: dict[int, Var]) -> Stmt:
     place = bind_place(code, tiling)
     stage = own_stage(tiling, place.part)
     staged, out_tile = _shared_memory(code, tiling)
-    feeds = [Feed(code, place, side, staged.get(side), packed.get(side)) for side in (0, 1)]
+    halves = halves_of(tiling.tiles)
+    feeds = [Feed(code, place, side, staged.get(side), packed.get(side), half) for side, half in halves]
     warp = Mma(code, place) if tiling.hint.family == "mma" else Wmma(code, place)
     run_pipeline(code, place, feeds, warp)
     if isinstance(warp, Mma) and out_tile is None:
@@ -75,7 +76,8 @@ def _product(code: Code, tiling: Tiling, packed: dict[int, Var]) -> Stmt:
     else:
         assert out_tile is not None
         epilogue.through_shared(code, place, stage, warp, out_tile)
-    return permute_tiles(code.kernel(unrolled_by_nvrtc=True), [f.staged for f in feeds if f.tile.permuted])
+    permuted = [tile for side, tile in staged.items() if tiling.tiles[side].permuted]
+    return permute_tiles(code.kernel(unrolled_by_nvrtc=True), permuted)
 
 
 def _shared_memory(code: Code, tiling: Tiling) -> tuple[dict[int, Var], Var | None]:

@@ -25,7 +25,7 @@ def run_pipeline(code: Code, place: Place, feeds: Sequence[Feed], warp: Mma | Wm
         code.barrier()
 
     def load(round_: Expr, step: Expr) -> None:
-        for feed in feeds:
+        for feed in (feed for feed in feeds if not feed.half):
             with code.unrolled("square", feed.tile.squares) as square:
                 warp.load(feed, round_, step, square, step % tiling.slots * feed.tile.squares + square)
 

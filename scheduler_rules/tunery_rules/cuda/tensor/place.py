@@ -82,7 +82,7 @@ def bind_place(code: Code, tiling: Tiling) -> Place:
 
 
 def _counts(code: Code, tiling: Blocking) -> list[Expr]:
-    return [code.simplify(ceil_div(extent_of(tile.operand.axes), tile.length)) for tile in tiling.tiles]
+    return [code.simplify(ceil_div(extent_of(tile.operand.axes), tile.reach)) for tile in tiling.tiles]
 
 
 def walk(code: Code, number: Expr, counts: list[Expr], order: Rasterization | None) -> tuple[Expr, Expr]:

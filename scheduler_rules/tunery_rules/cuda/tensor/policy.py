@@ -41,9 +41,9 @@ def estimate(stage: Stage, device: Device, hint: TensorHint) -> float:
         dependent=2 * instructions,
         barriers=2 if hint.pipeline_stage == 1 else 1,
         lead=max(0, min(max(tile.stages, 1) for tile in (a, b)) - 1 - 0.5 / tiling.steps),
-        epilogue_instructions=points * (1 + stage.following + 4 / tiling.out_lanes),
+        epilogue_instructions=points + tiling.outputs * (stage.following + 4 / tiling.out_lanes),
         epilogue_near_bytes=points * 12 * hint.block_reduction_depth,
-        epilogue_l2_bytes=points * max(2, 4 / tiling.out_lanes),
+        epilogue_l2_bytes=tiling.outputs * max(2, 4 / tiling.out_lanes),
         epilogue_barriers=2 * a.squares,
         round_trips=1.5,
     )

@@ -27,6 +27,18 @@ class TensorProduct:
     accumulators: tuple[str, ...]
     # For each operand, the parameter that it alone reads and that may be repacked, if any.
     constants: tuple[Var | None, Var | None]
+    # Of a gated product.
+    second_b: Operand | None = None
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (*self.gemm.operands, self.second_b) if self.second_b else self.gemm.operands
+
+    @property
+    def extents(self) -> tuple[int, int, int, int]:
+        """With the columns of both sums of a gated product, as a hint counts them."""
+        batch, m, n, k = self.gemm.extents
+        return batch, m, n * self.stage.sums, k
 
     @property
     def weight(self) -> int:
@@ -45,7 +57,8 @@ def tensor_product_of(stage: Stage, order: tuple[int, ...] | None = None) -> Ten
     inputs: list[tuple[str, str]] = []
     if is_float(total) and total != "float64":
         inputs = [(half, half) for half in ("float16", "bfloat16") if all(holds(half, d) for d in dtypes)]
-        accumulators = ("float32", *["float16"] * (total == "float16" and not gemm.reducer.scales))
+        scaled = any(step.reducer.scales for step in stage.steps if step.reducer)
+        accumulators = ("float32", *["float16"] * (total == "float16" and not scaled))
     elif "int" in total and itemsize(total) <= 4:
         left, right = ([byte for byte in ("int8", "uint8") if holds(byte, dtype)] for dtype in dtypes)
         inputs, accumulators = [(x, y) for x in left for y in right], ("int32",)
@@ -60,8 +73,10 @@ def tensor_product_of(stage: Stage, order: tuple[int, ...] | None = None) -> Ten
     # A split leaves its partial results in the order of the stage's rows.
     by_output = replace(stage, rows=gemm.batch + gemm.m + gemm.n)
     k = gemm.k if order is None else tuple(reduced[place] for place in order)
-    constants = (_constant(stage, a), _constant(stage, b))
-    return TensorProduct(by_output, replace(gemm, a=a, b=b, k=k), tuple(inputs), accumulators, constants)
+    second_b = stage.second_b and replace(stage.second_b, value=narrowest(stage.second_b.value))
+    constants = (None, None) if second_b else (_constant(stage, a), _constant(stage, b))
+    gemm = replace(gemm, a=a, b=b, k=k)
+    return TensorProduct(by_output, gemm, tuple(inputs), accumulators, constants, second_b)
 
 
 def guarded_load(value: Expr) -> tuple[Expr, list[Expr]] | None:

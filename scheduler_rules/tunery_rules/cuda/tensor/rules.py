@@ -8,7 +8,7 @@ from typing import Any
 
 from tunery_core.devices import Device, Gpu
 from tunery_core.ir import itemsize
-from tunery_rules.cuda.hints import stage_rule
+from tunery_rules.cuda.gated import product_rule
 from tunery_rules.cuda.stages import Stage
 from tunery_rules.cuda.tensor.hints import MmaHint, TensorHint, WmmaHint
 from tunery_rules.cuda.tensor.kernel import kernels, packed_parameters
@@ -68,7 +68,7 @@ def _against_conflicts(kind: type[TensorHint], row_bytes: dict[str, int], item_b
 
 
 def _tilings(product: TensorProduct, gpu: Gpu, item_bytes: int, use_async: bool) -> Iterator[dict[str, Any]]:
-    batch, m, n, k = product.gemm.extents
+    batch, m, n, k = product.extents
     for block, warp in _tiles(m, n):
         counts = math.ceil(m / block[0]), math.ceil(n / block[1])
         blocks, warps = batch * math.prod(counts), math.prod(block) // math.prod(warp)
@@ -104,5 +104,5 @@ def _tiles(m: int, n: int) -> Iterator[tuple[Pair, Pair]]:
             yield (rows, columns), warp
 
 
-MMA = stage_rule("cuda_mma", MmaHint, partial(propose, MmaHint), estimate, kernels, packed_parameters)
-WMMA = stage_rule("cuda_wmma", WmmaHint, partial(propose, WmmaHint), estimate, kernels, packed_parameters)
+MMA = product_rule("cuda_mma", MmaHint, partial(propose, MmaHint), estimate, kernels, packed_parameters)
+WMMA = product_rule("cuda_wmma", WmmaHint, partial(propose, WmmaHint), estimate, kernels, packed_parameters)

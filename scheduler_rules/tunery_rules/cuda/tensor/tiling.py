@@ -44,6 +44,17 @@ class Tile:
     lanes: int
     is_async: bool
     stages: int
+    # In a gated product, what fills the second half of b's `length`.
+    second: Operand | None = None
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.operand, self.second) if self.second else (self.operand,)
+
+    @property
+    def reach(self) -> int:
+        """How many of the output's rows or columns it covers."""
+        return self.length // len(self.operands)
 
     @property
     def turned(self) -> bool:
@@ -65,6 +76,10 @@ class Blocking:
     tiles: tuple[Tile, Tile]
     # Those that multiply.
     threads: int
+
+    @property
+    def outputs(self) -> int:
+        return self.tiles[0].reach * self.tiles[1].reach
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +137,7 @@ def tiling_of(stage: Stage, device: Device, hint: TensorHint) -> Tiling:
         raise InvalidHint("a float16 accumulator needs the script's order of k, and no split of it")
     if any(block % warp for block, warp in zip(hint.block, hint.warp, strict=True)):
         raise InvalidHint(f"warp {list(hint.warp)} doesn't divide block {list(hint.block)}")
+    check_gated(stage, hint, hint.warp[1] % (2 * SQUARE) == 0)
     if hint.use_async and arch < FIRST_ASYNC_ARCH:
         raise InvalidHint(f"use_async needs sm_{FIRST_ASYNC_ARCH}; {device.name} is sm_{arch}")
     item_bytes = itemsize(inputs[0])
@@ -141,6 +157,11 @@ def tiling_of(stage: Stage, device: Device, hint: TensorHint) -> Tiling:
     return tiling
 
 
+def check_gated(stage: Stage, hint: ProductHint, has_halves: bool) -> None:
+    if stage.is_gated and (hint.split_k > 1 or not has_halves):
+        raise InvalidHint("one kernel needs both whole sums of a gated product's element in one thread")
+
+
 def widest_lanes(product: TensorProduct, operand: Operand, item_bytes: int) -> int:
     along = product.gemm.k if operand.along_k else operand.axes
     return math.gcd(most_lanes(along[-1:]), VECTOR_BYTES // item_bytes)
@@ -157,6 +178,11 @@ def async_lanes(product: TensorProduct, operand: Operand, dtype: str) -> int:
     along, across = (gemm.k, operand.axes) if operand.along_k else (operand.axes, gemm.k)
     lanes = copyable_lanes(operand, along, gemm.batch + across) if dtype_of(operand.value) == dtype else 0
     return lanes if lanes * itemsize(dtype) >= _LEAST_ASYNC_BYTES else 0
+
+
+def common_lanes(product: TensorProduct, tile_operands: tuple[Operand, ...], dtype: str) -> int:
+    """`async_lanes`, for all that share a tile."""
+    return min(async_lanes(product, operand, dtype) for operand in tile_operands)
 
 
 def _is_cached(hint: TensorHint, name: str) -> bool:
@@ -190,6 +216,7 @@ def _tile(product: TensorProduct, hint: TensorHint, side: int, dtype: str, depth
     tile = Tile(
         name, operand, dtype, item_bytes, length, length // hint.warp[side], hint.warp[side] // SQUARE,
         k_major, transform, rows, width, padding, permuted, lanes=0, is_async=False, stages=0,
+        second=product.second_b if side else None,
     )  # fmt: skip
     return _staged(product, hint, tile, label) if cached else _unstaged(product, hint, tile, label)
 
@@ -199,7 +226,8 @@ def _staged(product: TensorProduct, hint: TensorHint, tile: Tile, label: str) ->
         widest = copyable = VECTOR_BYTES // tile.itemsize
     else:
         widest = widest_lanes(product, tile.operand, tile.itemsize)
-        copyable = async_lanes(product, tile.operand, tile.dtype) if hint.use_async and not tile.turned else 0
+        copied = hint.use_async and not tile.turned
+        copyable = common_lanes(product, tile.operands, tile.dtype) if copied else 0
     lanes = getattr(hint.vectorize, tile.name) or (hint.use_async and copyable) or widest
     if lanes > widest:
         raise InvalidHint(f"{label} can be copied {widest} elements at a time, not {lanes}")
@@ -210,6 +238,8 @@ def _staged(product: TensorProduct, hint: TensorHint, tile: Tile, label: str) ->
 
 def _unstaged(product: TensorProduct, hint: TensorHint, tile: Tile, label: str) -> Tile:
     lanes = (VECTOR_BYTES if tile.transform else 4) // tile.itemsize
+    if tile.second:
+        raise InvalidHint(f"{label} is of two operands, so it must be among cached_tensors")
     if tile.transform == 1:
         raise InvalidHint(f"{label} is packed tile by tile, so it must be among cached_tensors")
     if not tile.transform and most_lanes(product.gemm.k) % lanes:
@@ -248,6 +278,10 @@ def _out_lanes(product: TensorProduct, hint: TensorHint, accumulator: str, stage
         raise InvalidHint(f"the output's tile must be padded by a multiple of {VECTOR_BYTES} B")
     # A thread holds two neighbours of the output.
     possible = math.gcd(most_lanes(product.gemm.n[-1:]), SQUARE if staged else 2)
-    if (lanes := hint.vectorize.out or min(possible, widest_store(product, hint))) > possible:
+    usual = min(possible, widest_store(product, hint))
+    if product.second_b:
+        # One read of each sum from the output's tile, so that neighbouring threads share no bank.
+        usual = min(usual, VECTOR_BYTES // itemsize(accumulator))
+    if (lanes := hint.vectorize.out or usual) > possible:
         raise InvalidHint(f"the output can be written {possible} elements at a time, not {lanes}")
     return lanes

@@ -21,7 +21,7 @@ _PTX_NAMES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 
 
 def multiply_fragments(shape: Shape, dtypes: Sequence[str], a: Expr, b: Expr, sums: Expr) -> Expr:
-    """One `mma.sync`. Offsets go in the pointers: TVM may retype an array as vectors, and leaves others be."""
+    """One `mma.sync`. Offsets go in the pointers: TVM may retype an array as vectors, but not an offset."""
     names = [_PTX_NAMES.get(dtype, dtype) for dtype in dtypes]
     return ptx_legacy_mma("m{}n{}k{}".format(*shape), "row", "col", *names, a, 0, b, 0, sums, 0, False)
 

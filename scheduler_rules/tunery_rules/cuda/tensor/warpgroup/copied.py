@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tunery_core.nodes import Expr, Var
 from tunery_rules.cuda.staging import Copy
-from tunery_rules.cuda.tensor.feeds import Feed, copy_now, start_async, through_registers
+from tunery_rules.cuda.tensor.feeds import Feed, copy_now, halves_of, start_async, through_registers
 from tunery_rules.cuda.tensor.place import Block
 from tunery_rules.cuda.tensor.ptx import commit_copies, wait_for_copies
 from tunery_rules.cuda.tensor.warpgroup import ptx
@@ -22,7 +22,7 @@ class _SlabFeed(Feed):
 def run_copied(code: Code, block: Block, staged: Sequence[Var], group: Group) -> None:
     """One barrier a round. It shows this round's stage, and frees that of two rounds ago: the last round's
     product is still running."""
-    feeds = [_SlabFeed(code, block, side, tile, None) for side, tile in enumerate(staged)]
+    feeds = [_SlabFeed(code, block, s, staged[s], None, half) for s, half in halves_of(block.tiling.tiles)]
     ahead = block.tiling.hint.pipeline_stage - 2
     with code.unrolled("round", ahead) as round_:
         start_async(feeds, round_)

@@ -57,18 +57,20 @@ class Group:
         stage, pairs = own_stage(tiling, block.part), max(1, lanes // 2)
         thread = self._thread % tiling.threads
         down, across, warp, line, quarter = unravel(thread, [a.warps, b.warps, GROUP // WARP, 8, 4])
-        with code.grid(band=self._bands, run=self._columns // 8 // pairs) as (band, run):
+        reach = self._columns // stage.sums
+        with code.grid(band=self._bands, run=reach // 8 // pairs) as (band, run):
             first = band * (self._columns // 2) + run * 4 * pairs
-            values = neighbours(code, self._sums, first, pairs, quarter)
+            starts = (first + half * reach // 2 for half in range(stage.sums))
+            halves = [neighbours(code, self._sums, start, pairs, quarter) for start in starts]
             row = block.numbers[0] * a.length + (down * self._bands + band) * ROWS + warp * 16 + line
-            column = block.numbers[1] * b.length + across * self._columns + run * 8 * pairs
+            column = block.numbers[1] * b.reach + across * reach + run * 8 * pairs
             column += quarter % pairs * 8 + quarter // pairs * pairs * 2
             with code.unrolled("piece", 2 * pairs // lanes) as piece:
                 lines = Span(code, a.operand.axes, row, 8, 2)
                 columns = Span(code, b.operand.axes, code.simplify(column // lanes) + piece, lanes=lanes)
                 place = piece + columns.lane
-                total = values[place // 2 * 4 + lines.chunk * 2 + place % 2]
-                Rows(code, stage, block.batch, lines, columns).finish(stage, total)
+                totals = (values[place // 2 * 4 + lines.chunk * 2 + place % 2] for values in halves)
+                Rows(code, stage, block.batch, lines, columns).finish(stage, *totals)
 
     def _descriptor(self, side: int, turn: Expr, own: Expr, step: Expr) -> Expr:
         tile = self._tiling.tiles[side]

@@ -6,6 +6,7 @@ from tunery_core.devices import Device
 from tunery_core.ir import call_name, dtype_of, rewrite, sequence
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.cuda.stages import Stage
+from tunery_rules.cuda.tensor.feeds import halves_of
 from tunery_rules.cuda.tensor.hints import WgmmaHint
 from tunery_rules.cuda.tensor.kernel import merging_kernels
 from tunery_rules.cuda.tensor.place import bind_part, block_at, named, output_tiles
@@ -45,7 +46,11 @@ def _product(code: Code, tiling: GroupTiling, device: Device) -> Stmt:
         staged = [_staged(code, tiling, pool, side) for side in (0, 1)]
         run_copied(code, named(code, block_at(code, tiling, first, part, thread)), staged, group)
         return permute_tiles(bounded_kernel(code, resident), staged)
-    encoded = [m.encoded(f"{t.name}_map", t.rows) for m, t in zip(tiling.matrices, tiling.tiles, strict=True)]
+    filled = ((tiling.tiles[side], half) for side, half in halves_of(tiling.tiles))
+    encoded = [
+        matrix.encoded(f"{'second_' * half}{tile.name}_map", tile.reach if tile.k_major else tile.rows)
+        for matrix, (tile, half) in zip(tiling.matrices, filled, strict=True)
+    ]
     maps = [var for var, _ in encoded]
     Specialized(code, tiling, pool, maps, first, stride, part, thread).run(group, raised)
     return sequence([*(stmt for _, making in encoded for stmt in making), bounded_kernel(code, resident)])

@@ -46,9 +46,9 @@ def estimate(stage: Stage, device: Device, hint: WgmmaHint) -> float:
         # One warpgroup fills the gaps between another's instructions, unless a barrier holds both.
         barriers=int(not hint.use_tma or tiling.groups == 1),
         lead=min(tile.stages for tile in tiling.tiles) - (1.5 if hint.use_tma else 2),
-        epilogue_instructions=points * (4 + stage.following + 4 / tiling.out_lanes),
+        epilogue_instructions=4 * points + tiling.outputs * (stage.following + 4 / tiling.out_lanes),
         epilogue_near_bytes=0,
-        epilogue_l2_bytes=points * max(2, 8 / tiling.out_lanes),
+        epilogue_l2_bytes=tiling.outputs * max(2, 8 / tiling.out_lanes),
         epilogue_barriers=0,
         round_trips=0 if hint.persistent else starting,
         first_round_trips=starting if hint.persistent else 0,

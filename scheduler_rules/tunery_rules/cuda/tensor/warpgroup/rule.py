@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tunery_core.devices import Device, Gpu
-from tunery_rules.cuda.hints import stage_rule
+from tunery_rules.cuda.gated import product_rule
 from tunery_rules.cuda.stages import Stage
 from tunery_rules.cuda.tensor.hints import WgmmaHint
 from tunery_rules.cuda.tensor.product import TensorProduct
@@ -29,7 +29,7 @@ Pair = tuple[int, int]
 
 def propose(stage: Stage, device: Device) -> Iterator[WgmmaHint]:
     product, gpu = hopper_product(stage, device), device.card
-    batch, m, n, k = product.gemm.extents
+    batch, m, n, k = product.extents
     loaders = [False] if any(isinstance(matrix, str) for matrix in matrices_of(product)) else [True, False]
     copyable = any(async_lanes(product, operand, product.inputs[0][0]) for operand in product.gemm.operands)
     for (block, warpgroup), use_tma in itertools.product(_tiles(product), loaders):
@@ -52,7 +52,7 @@ def propose(stage: Stage, device: Device) -> Iterator[WgmmaHint]:
 
 def _tiles(product: TensorProduct) -> Iterator[tuple[Pair, Pair]]:
     """A block's and a warpgroup's."""
-    _, m, n, _ = product.gemm.extents
+    _, m, n, _ = product.extents
     for (rows, own), columns in itertools.product(_ROWS, _COLUMNS):
         fits = own * columns <= _MOST_SUMS and (product.gemm.b.along_k or columns % SLAB == 0)
         if fits and rows < max(2 * m, 65) and columns < max(2 * n, 65):
@@ -66,4 +66,4 @@ def _depths(gpu: Gpu, stage_bytes: int, useful: int, use_tma: bool) -> list[int]
     return sorted({max(least, min(count, useful, _MOST_STAGES)) for count in fitting if count >= least})
 
 
-RULE = stage_rule("cuda_wgmma", WgmmaHint, propose, estimate, kernels)
+RULE = product_rule("cuda_wgmma", WgmmaHint, propose, estimate, kernels)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tunery_core.nodes import Expr, Var
+from tunery_rules.cuda.tensor.feeds import halves_of
 from tunery_rules.cuda.tensor.place import Block, block_at, named, output_tiles
 from tunery_rules.cuda.tensor.ptx import pointer
 from tunery_rules.cuda.tensor.warpgroup import ptx
@@ -65,13 +66,18 @@ class Specialized:
             turn, k = start + round_, (block.part * block.rounds + round_) * hint.rstep
             code.add(ptx.wait_for_phase(self._empty(turn), (turn // hint.pipeline_stage + 1) % 2))
             code.add(ptx.expect_bytes(self._full(turn), tiling.tile_bytes // hint.pipeline_stage))
-            for side, tile in enumerate(tiling.tiles):
-                own, slabs = block.numbers[side] * tile.length, tile.width // SLAB
+            for (side, half), tensor_map in zip(halves_of(tiling.tiles), self.maps, strict=True):
+                tile = tiling.tiles[side]
+                own, slabs = (
+                    block.numbers[side] * tile.reach,
+                    (tile.width if tile.k_major else tile.reach) // SLAB,
+                )
                 row, column = (own, k) if tile.k_major else (k, own)
+                first = tiling.start(side, turn) + half * tile.reach * (SLAB if tile.k_major else tile.rows)
                 with code.unrolled("slab", slabs) as slab:
-                    target = pointer(self.pool, tiling.start(side, turn) + slab * tile.rows * SLAB)
+                    target = pointer(self.pool, first + slab * tile.rows * SLAB)
                     corner = [column + slab * SLAB, row, *batch]
-                    code.add(ptx.copy_box(target, self.maps[side], self._full(turn), corner))
+                    code.add(ptx.copy_box(target, tensor_map, self._full(turn), corner))
 
     def _consume(self, block: Block, start: Expr, group: Group) -> None:
         code, leads = self.code, tirx.EQ(self.thread % WARP, 0)

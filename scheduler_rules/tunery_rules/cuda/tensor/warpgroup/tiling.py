@@ -9,7 +9,15 @@ from tunery_core.nodes import Expr
 from tunery_rules.cuda.stages import Stage
 from tunery_rules.cuda.tensor.hints import WgmmaHint
 from tunery_rules.cuda.tensor.product import TensorProduct, tensor_product_of
-from tunery_rules.cuda.tensor.tiling import SQUARE, Blocking, Tile, async_lanes, widest_lanes, widest_store
+from tunery_rules.cuda.tensor.tiling import (
+    SQUARE,
+    Blocking,
+    Tile,
+    check_gated,
+    common_lanes,
+    widest_lanes,
+    widest_store,
+)
 from tunery_rules.cuda.tensor.warpgroup.maps import ITEMSIZE, MOST_ROWS, SLAB, Matrix, matrix_of
 from tunery_rules.cuda.thread_slice import most_lanes
 from tunery_rules.hints import InvalidHint, NotApplicable
@@ -29,7 +37,7 @@ class GroupTiling(Blocking):
     """A tile's `warps` are warpgroups here."""
 
     hint: WgmmaHint
-    # For TMA, else empty.
+    # For TMA, one for each of the product's operands; else empty.
     matrices: tuple[Matrix, ...]
 
     @property
@@ -65,7 +73,8 @@ class GroupTiling(Blocking):
     @property
     def out_lanes(self) -> int:
         """The four threads that hold a row can trade their pairs for up to eight neighbours each."""
-        possible = math.gcd(most_lanes(self.product.gemm.n[-1:]), self.hint.warpgroup[1] // 4, 8)
+        columns = self.hint.warpgroup[1] // self.product.stage.sums
+        possible = math.gcd(most_lanes(self.product.gemm.n[-1:]), columns // 4, 8)
         return min(possible, widest_store(self.product, self.hint))
 
 
@@ -81,7 +90,7 @@ def hopper_product(stage: Stage, device: Device, order: tuple[int, ...] | None =
 
 def matrices_of(product: TensorProduct) -> list[Matrix | str]:
     gemm = product.gemm
-    return [matrix_of(operand, gemm.k, gemm.batch, product.inputs[0][0]) for operand in gemm.operands]
+    return [matrix_of(operand, gemm.k, gemm.batch, product.inputs[0][0]) for operand in product.operands]
 
 
 def tiling_of(stage: Stage, device: Device, hint: WgmmaHint) -> GroupTiling:
@@ -95,6 +104,8 @@ def tiling_of(stage: Stage, device: Device, hint: WgmmaHint) -> GroupTiling:
         raise InvalidHint(
             f"b runs along the output's columns, so a warpgroup takes a multiple of {SLAB} of them"
         )
+    unit = SQUARE if product.gemm.b.along_k else SLAB
+    check_gated(stage, hint, columns == hint.block[1] and columns % (2 * unit) == 0)
     if hint.persistent and (not hint.use_tma or hint.split_k > 1):
         raise InvalidHint("persistent needs use_tma, and no split_k")
     if not hint.use_tma and hint.pipeline_stage < LEAST_COPIED_STAGES:
@@ -102,7 +113,8 @@ def tiling_of(stage: Stage, device: Device, hint: WgmmaHint) -> GroupTiling:
     tiles, matrices = (_tile(product, hint, 0), _tile(product, hint, 1)), []
     if hint.pipeline_stage > max(tile.stages for tile in tiles):
         raise InvalidHint(f"both operands go through registers, which takes {LEAST_COPIED_STAGES} stages")
-    for tile, matrix in zip(tiles, matrices_of(product), strict=True) if hint.use_tma else ():
+    filled = [tile for tile in tiles for _ in tile.operands]
+    for tile, matrix in zip(filled, matrices_of(product), strict=True) if hint.use_tma else ():
         if isinstance(matrix, str):
             raise InvalidHint(f"use_tma doesn't fit: {matrix}")
         if tile.rows > MOST_ROWS:
@@ -115,11 +127,12 @@ def _tile(product: TensorProduct, hint: WgmmaHint, side: int) -> Tile:
     name: Role = "b" if side else "a"
     operand, length, dtype = product.gemm.operands[side], hint.block[side], product.inputs[0][side]
     rows, width = (length, hint.rstep) if operand.along_k else (hint.rstep, length)
-    own, copyable = hint.warpgroup[side], async_lanes(product, operand, dtype)
+    own, second = hint.warpgroup[side], product.second_b if side else None
+    copyable = common_lanes(product, (operand, second) if second else (operand,), dtype)
     is_async = hint.use_tma or bool(copyable)
     return Tile(
         name, operand, dtype, ITEMSIZE, length, length // own, own // SQUARE, operand.along_k,
         transform=0, rows=rows, width=width, padding=0, permuted=True,
         lanes=copyable or widest_lanes(product, operand, ITEMSIZE),
-        is_async=is_async, stages=hint.pipeline_stage if is_async else LEAST_COPIED_STAGES,
+        is_async=is_async, stages=hint.pipeline_stage if is_async else LEAST_COPIED_STAGES, second=second,
     )  # fmt: skip
