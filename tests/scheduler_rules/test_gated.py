@@ -177,6 +177,13 @@ def test_it_is_recognised_by_structure_among_other_products(name):
         check(script, lambda *arguments: oracle(*arguments[:-1]), device, hint)
 
 
+@pytest.mark.thorough
+def test_an_epilogue_whose_result_nothing_reads_still_compiles():
+    script = script_of(lambda x, u, v: (h := topi.matmul(x, u) * topi.matmul(x, v)) - h, *[(12, 12)] * 3)
+    for device, hint in ((CPU, PANELS), (A100, {"rule": "cuda_contraction"})):
+        check(script, lambda x, *_: np.zeros_like(x), device, hint)
+
+
 @pytest.mark.seeds(one_in=4)
 def test_no_cpu_kernel_is_wrong(seed):
     rng, shape = random.Random(seed), {}

@@ -71,5 +71,6 @@ def assembled(analysis: Analysis, device: Device, found: Tiled, loops: Stmt) -> 
 
 def _group(analysis: Analysis, blocks: list[Operation]) -> Analysis:
     own = set(blocks)
-    needed = (block for block in blocks if not own.issuperset(analysis.consumers(block)))
+    # An epilogue stores its last result even if nothing reads that.
+    needed = (b for b in blocks if not (readers := analysis.consumers(b)) or not own.issuperset(readers))
     return analysis.group(blocks, [buffer for block in needed for buffer in block.written])
