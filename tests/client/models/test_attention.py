@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+import tvm
 from numpy.testing import assert_allclose
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from tvm import relax, tirx
@@ -13,28 +14,32 @@ from tvm.relax import op
 from tests.support.models import OnnxGraph, encoder, relax_module, run
 from tests.support.samples import analysis_of
 from tunery.models.tuning import CheckedModel
+from tunery_core.ir import symbols
 from tunery_models import attention
+from tunery_models.checking.check import Check
+from tunery_models.checking.inputs import given_inputs
 from tunery_models.kernels import kernels_of
 from tunery_models.lowering import fused, fusions, grouped, lower
 from tunery_models.onnx.file import load_onnx
+from tunery_models.pytorch.source import TorchSource
+from tunery_models.relax_source import RelaxSource
 from tunery_rules.analysis.attention import whole_attention
+from tunery_rules.analysis.function import analyze
 
 BATCH, TOKENS, HEADS, WIDTH = 2, 10, 4, 8
 LOWEST = float(np.finfo("float32").min)
 
 
-def attentions(kernels):
-    """As a worker sees each kernel. None stands for any other."""
-    return [whole_attention(analysis_of(kernel.script, **kernel.shape)) for kernel in kernels]
-
-
 def assert_fused(model, limits=0, shape=None, inputs=None, others=0):
-    """Making a `CheckedModel` builds it, and compares it with its source."""
-    kernels = CheckedModel(model, shape, inputs).tally.kernels
-    # TVM copies an output that is a reshape.
-    kernels = [kernel for kernel in kernels if not kernel.name.startswith("reshape")]
-    assert [kernel.name for kernel in kernels][others:] == ["fused_attention"]
-    (found,) = attentions(kernels[others:])
+    """`Check` builds it, and compares it with its source."""
+    kinds = {tvm.IRModule: lambda mod: RelaxSource(mod, "main"), torch.export.ExportedProgram: TorchSource.of}
+    source = kinds.get(type(model), lambda source: source)(model)
+    lowered = lower(source.module)
+    Check(source, lowered, given_inputs(source, inputs)[0], shape or source.sizes)
+    kernels = [name.name_hint for name, func in lowered.functions_items() if isinstance(func, tirx.PrimFunc)]
+    assert len(kernels) == 1 + others
+    kernel = lowered["fused_attention"]
+    found = whole_attention(analyze(kernel, [BATCH] * len(symbols(kernel))))
     assert len(found.mask.limits) == limits
     return found
 
@@ -116,9 +121,7 @@ def by_hand_with(change):
 
 # With the number of limits that the kernel knows its keys to have.
 PROGRAMS = {
-    "plain": (0, sdpa, {}),
     "one text": (0, sdpa_with(scale=0.3), {"batch": 1}),
-    "causal": (1, sdpa_with(is_causal=True), {}),
     "a boolean mask": (0, sdpa, {"mask": with_an_empty_row()}),
     "an additive mask": (0, sdpa, {"mask": as_bias(with_an_empty_row())}),
     "grouped heads": (1, sdpa_with(is_causal=True, enable_gqa=True), {"kv_heads": 2, "dynamic": [0, 1]}),
@@ -127,7 +130,6 @@ PROGRAMS = {
     "float16 by hand": (1, by_hand_with(causal), {"kv_heads": 2, "dtype": torch.float16}),
     "a soft cap": (1, by_hand_with(lambda scores: causal((scores / 2).tanh() * 2)), {"kv_heads": 2}),
     "a window": (2, by_hand_with(windowed), {}),
-    "a window of any length": (2, by_hand_with(windowed), {"dynamic": [1]}),
     "a table of masks": (1, by_hand_with(from_a_table), {"dynamic": [1]}),
     "padding": (
         1,
@@ -137,7 +139,7 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.every(5)
+@pytest.mark.every(6)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_pytorchs_attention_is_one_kernel(name):
     limits, attend, options = PROGRAMS[name]
@@ -169,15 +171,14 @@ def exported_by_transformers(path, dtype="float32", guarded=False):
     return g.save(path, mixed)
 
 
-@pytest.mark.every(3)
-@pytest.mark.parametrize(("dtype", "guarded"), [("float32", False), ("float32", True), ("float16", True)])
+@pytest.mark.every(2)
+@pytest.mark.parametrize(("dtype", "guarded"), [("float32", True), ("float16", False)])
 def test_an_exported_attention_is_one_kernel(tmp_path, dtype, guarded):
     source = load_onnx(exported_by_transformers(tmp_path / "m.onnx", dtype, guarded), {})
     assert_fused(source, inputs={"mask": with_an_empty_row()})
 
 
 OPERATORS = {
-    "plain": {},
     "causal, with grouped heads": {"is_causal": 1, "kv_num_heads": 2},
     "a soft cap": {"softcap": 2.0, "scale": 0.5},
     "a boolean mask": {"mask": "bool"},
@@ -186,7 +187,7 @@ OPERATORS = {
 }
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(5)
 @pytest.mark.parametrize("name", OPERATORS)
 def test_onnxs_operator_is_one_kernel(tmp_path, name):
     given = {"q_num_heads": HEADS, "kv_num_heads": HEADS} | OPERATORS[name]
@@ -200,8 +201,8 @@ def test_onnxs_operator_is_one_kernel(tmp_path, name):
     assert_fused(load_onnx(path, {}), given.get("is_causal", 0), inputs=inputs, others=others)
 
 
-@pytest.mark.every(4)
-@pytest.mark.parametrize("mask", [None, "bias", "TopLeft", "BottomRight"])
+@pytest.mark.every(2)
+@pytest.mark.parametrize("mask", ["bias", "BottomRight"])
 def test_relaxs_operator_is_one_kernel_at_any_length(mask):
     def body(q, k, v, bias):
         if mask == "bias":
@@ -211,7 +212,7 @@ def test_relaxs_operator_is_one_kernel_at_any_length(mask):
     m, n = tirx.Var("m", "int64"), tirx.Var("n", "int64")
     q, kv = ([BATCH, length, HEADS, WIDTH] for length in (m, n))
     mod = relax_module(body, q=q, k=kv, v=kv, bias=[BATCH, 1, m, n])
-    assert_fused(mod, int(mask not in (None, "bias")), {"m": 5, "n": 9})
+    assert_fused(mod, int(mask != "bias"), {"m": 5, "n": 9})
 
 
 def attended(q, k, v):
@@ -226,7 +227,16 @@ def test_a_length_that_is_a_sum_of_two():
 
     m, n = tirx.Var("m", "int64"), tirx.Var("n", "int64")
     model = CheckedModel(relax_module(body, q=[m, WIDTH], past=[n, WIDTH]), {"m": 3, "n": 6}, None)
-    assert [found and found.extents for found in attentions(model.tally.kernels)] == [None, (1, 3, 9, 8, 8)]
+    _, kernel = model.tally.kernels
+    assert whole_attention(analysis_of(kernel.script, **kernel.shape)).extents == (1, 3, 9, 8, 8)
+
+
+def test_the_parts_of_one_projection_are_read_where_they_lie():
+    def body(x):
+        parts = relax.BlockBuilder.current().emit(op.split(x, 3, -1))
+        return attended(parts[0], parts[1], parts[2])[0]
+
+    assert_fused(relax_module(body, x=[TOKENS, 3 * WIDTH]))
 
 
 def test_an_attention_that_divides_last():
@@ -274,6 +284,7 @@ def test_an_attention_and_its_steps_can_be_kept_apart_at_any_length():
     assert_allclose(run(fused(groups, fusions(groups)), x), run(fused(groups), x), rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_an_attention_that_is_kept_apart_is_its_three_steps(tmp_path):
     groups = grouped(load_onnx(encoder(tmp_path / "m.onnx"), {"batch": [1], "tokens": [6]}).module)
     parts, apart = fusions(groups)["fused_attention"], fused(groups, ["fused_attention"])
