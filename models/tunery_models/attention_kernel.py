@@ -17,7 +17,6 @@ from tunery_models.graph import (
     Module,
     bindings,
     building,
-    constant,
     dimensions,
     op_name,
     rewriting,
@@ -52,7 +51,7 @@ def _as_one(mod: Module, func: Any) -> PrimFunc:
         builder.emit_func_output(builder.emit(ir.Call(name, given)))
     steps = [
         transform.Normalize(),
-        rewriting(_spelled_out, _as_slices, _with_batches_apart, _by_reciprocal),
+        rewriting(_spelled_out, _as_slices, _with_batches_apart),
         rewriting(views.as_reshape),
         rewriting(views.without_copy),
         rewriting(_with_bands),
@@ -111,16 +110,6 @@ def _with_batches_apart(graph: Graph, call: Expr) -> Expr | None:
     factors = (op.reshape(x, [*shape[:-2], *list(x.ty.shape)[-2:]]) for x in product.args)
     product = with_arguments(product, *factors)
     return product if cast is None else with_arguments(cast, product)
-
-
-def _by_reciprocal(graph: Graph, call: Expr) -> Expr | None:
-    """A division of each score takes as long as several of the terms of its sum."""
-    if op_name(call) != "divide" or str(call.ty.dtype) != "float32":
-        return None
-    divisor = graph.array(call.args[1])
-    if divisor is None or divisor.size != 1 or not 2**-16 < divisor.item() < 2**16:
-        return None
-    return op.multiply(call.args[0], constant(1 / divisor, "float32"))
 
 
 def _with_bands(graph: Graph, call: Expr) -> Expr | None:
