@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch._inductor import config, utils
+from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu.peers import AHEAD, PEERS
@@ -45,6 +46,8 @@ class Peer:
     def compiled(self) -> Callable[[], torch.Tensor]:
         torch.compiler.reset()
         utils.clear_caches()
+        # It remembers the strides that a convolution had without cuDNN.
+        FakeTensorMode.cache_clear()
         return functools.partial(torch.compile(self._function, dynamic=False, fullgraph=True), *self._inputs)
 
     def warm_up(self) -> None:

@@ -55,8 +55,8 @@ def test_each_group_takes_a_hint_of_its_own(device):
 
 
 def test_on_a_cpu_a_product_of_the_main_ones_shape_gets_its_hint():
-    gated = script_of(lambda x, u, v: topi.matmul(x, u) * topi.matmul(x, v), (40, 64), (64, 96), (64, 96))
-    analysis = analysis_of(gated)
+    twins = script_of(lambda x, u, y, v: topi.matmul(x, u) * topi.matmul(y, v), *[(40, 64), (64, 96)] * 2)
+    analysis = analysis_of(twins)
     plan = planning.plan(analysis, CPU)
     (other,) = (group for group in plan.groups if group.name != plan.main)
     flat, same, usual = (

@@ -65,7 +65,8 @@ class TestOnACard:
         with tuner(planted_gpu, tmp_path, device, card.uuid) as tune:
             job, trials, _ = tune(device, *hints)
         expected = {
-            "wild_write": ("crashed", "CUDA_ERROR_ILLEGAL_ADDRESS"),
+            # By where the address falls, a card says ILLEGAL_ADDRESS or INVALID_ADDRESS_SPACE.
+            "wild_write": ("crashed", "_ADDRESS"),
             "hang": ("timeout", "running did not finish"),
             "wrong_value": ("wrong_result", "on random inputs"),
         }

@@ -17,7 +17,8 @@ from tunery_rules.analysis.access import Axes, size
 from tunery_rules.cuda import cost
 from tunery_rules.cuda.combine import ThreadGroup, combine
 from tunery_rules.cuda.cost import chunk_cost, dram_waste, lane_choices
-from tunery_rules.cuda.hints import THREADS, Count, Lanes, Splits, Threads, stage_rule
+from tunery_rules.cuda.gated import product_rule
+from tunery_rules.cuda.hints import THREADS, Count, Lanes, Splits, Threads
 from tunery_rules.cuda.rows import Rows
 from tunery_rules.cuda.split import PART, split_stages
 from tunery_rules.cuda.stages import Stage
@@ -229,4 +230,4 @@ def _seconds(device: Device, stage: Stage, hint: ReductionHint, adjacent: bool) 
     )
 
 
-RULE = stage_rule("cuda_reduction", ReductionHint, propose, estimate, kernels)
+RULE = product_rule("cuda_reduction", ReductionHint, propose, estimate, kernels)

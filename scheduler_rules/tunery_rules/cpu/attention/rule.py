@@ -4,10 +4,12 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from tvm import ir, tirx
 from tvm.s_tir import Schedule
 
 from tunery_core.devices import Device
-from tunery_core.ir import itemsize, with_root
+from tunery_core.ir import call_name, find, itemsize, rewritten, scalars, with_root
+from tunery_core.nodes import Stmt
 from tunery_rules.analysis.attention import Attention
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.analysis.operation import instructions
@@ -127,7 +129,18 @@ def _along_keys(attention: Attention, device: Device, hint: AttentionHint) -> Wo
 
 def schedule(analysis: Analysis, device: Device, hint: AttentionHint) -> Schedule:
     recipe = along_queries if hint.along == "queries" else along_keys
-    return schedule_of(inline_exp(with_root(analysis.func, [recipe.write(only_attention(analysis), hint)])))
+    body = recipe.write(only_attention(analysis), hint)
+    return schedule_of(
+        rewritten(inline_exp(with_root(analysis.func, [body])), tirx.For, _in_lanes_if_guarded)
+    )
+
+
+def _in_lanes_if_guarded(loop: Stmt) -> Stmt:
+    """TVM takes a guarded load out of the vector lane by lane, where a named vector would be undefined."""
+    tests = [call.args[0] for call in find(loop.body, ir.Call) if call_name(call) == "if_then_else"]
+    if loop.kind != tirx.ForKind.VECTORIZED or loop.loop_var not in set(scalars(tests)):
+        return loop
+    return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
 
 
 RULE = Rule("cpu_attention", "cpu", AttentionHint, propose, estimate, schedule)

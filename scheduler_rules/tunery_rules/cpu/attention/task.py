@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from pydantic import StrictBool
-from tvm import tirx
+from tvm import ir, tirx
 
-from tunery_core.ir import loads, substitute
+from tunery_core.ir import call_name, loads, rewrite, substitute
 from tunery_core.nodes import Expr, Var
 from tunery_rules.analysis.attention import DOT, Attention
 from tunery_rules.analysis.reducers import Reducer
@@ -116,12 +116,12 @@ class Task(Tasks):
         start, stop = substitute(seen_keys(attention, number, rows, by_all=True), self.batch)
 
         def within(row: Expr, key: Expr, dot: Expr) -> Expr:
-            return substitute(attention.mask.within, self.point(row) | {keys.var: key, DOT: dot})
+            return substitute(_in_vectors(attention.mask.within), self.point(row) | {keys.var: key, DOT: dot})
 
         def on_edge(row: Expr, key: Expr, dot: Expr) -> Expr:
             is_inside = self.undecided([key < keys.declared] * (self.hint.along == "keys"))
             place = tirx.min(key, keys.declared - 1) if is_inside else key
-            score = substitute(attention.score, self.point(row) | {keys.var: place, DOT: dot})
+            score = substitute(_in_vectors(attention.score), self.point(row) | {keys.var: place, DOT: dot})
             return tirx.Select(is_inside[0], score, tirx.const(-math.inf, "float32")) if is_inside else score
 
         clear = self.undecided([start <= first, first + length <= stop])
@@ -145,6 +145,16 @@ class Task(Tasks):
 
     def _at_key(self, operand: Expr, key: Expr, place: dict[Var, Expr]) -> Expr:
         return substitute(operand, self.batch | place | {self.attention.key.var: key}).astype("float32")
+
+
+def _in_vectors(score: Expr) -> Expr:
+    """A choice that guards no load needs no branch."""
+
+    def selected(call: Expr) -> Expr:
+        is_free = call_name(call) == "if_then_else" and not loads(list(call.args[1:]))
+        return tirx.Select(*call.args) if is_free else call
+
+    return rewrite(score, ir.Call, selected)
 
 
 def larger(a: Expr, b: Expr) -> Expr:

@@ -40,7 +40,5 @@ class MmaHint(TensorHint):
 
 class WgmmaHint(TensorHint):
     split_k: Literal[1] = 1
-    # The warpgroups take turns to start their products, so that one's softmax runs during another's.
-    ping_pong: StrictBool = False
     # There is one block for each multiprocessor, and it takes several tiles of queries in turn.
     persistent: StrictBool = False

@@ -38,17 +38,16 @@ def merging_kernels(
     place = place_at(code, attention, hint.block, batch, row // hint.block[0])
     softmax = OnlineSoftmax(code, attention, Layout(1, 1, 1, 1, integer(0), row % hint.block[0], False))
     at_once = next(count for count in range(_AT_ONCE, 0, -1) if hint.split_k % count == 0)
-    maxima, totals, sums = (code.array(name, at_once, "float32") for name in ("maximum", "total", "sum"))
+    loaded = code.array("parts", 3 * at_once, "float32")
     with code.when(column < width):
         softmax.clear()
         with code.loop("parts", hint.split_k // at_once) as parts:
             with code.unrolled("part", at_once) as part:
                 at = ((parts * at_once + part) * counts[0] + batch) * rows + row
-                code.store(maxima, part, code.view(partials.maxima)[at])
-                code.store(totals, part, code.view(partials.totals)[at])
-                code.store(sums, part, code.view(partials.sums)[at * width + column])
-            with code.unrolled("part", at_once) as part:
-                softmax.merge(integer(0), maxima[part], totals[part], lambda _: sums[part])
+                code.store(loaded, 3 * part, code.view(partials.maxima)[at])
+                code.store(loaded, 3 * part + 1, code.view(partials.totals)[at])
+                code.store(loaded, 3 * part + 2, code.view(partials.sums)[at * width + column])
+            softmax.merge(integer(0), at_once, lambda part, at: loaded[3 * part + at])
         softmax.finish(place, column)
     return [code.kernel(unrolled_by_nvrtc=True)]
 

@@ -215,23 +215,17 @@ class _Kernel:
         handed = self._view("exchange", self._tiling.exchanged, "float32", 0)
         thread, each = self._warp * WARP + self._lane, layout.columns + 2
         code.barrier()
-        with code.when(self._group > 0), code.unrolled("row", layout.rows) as row:
+        # A tile of few queries has none in its later rows.
+        rows, count = self._tiling.attention.rows, self._tiling.attention.extents[1]
+        used = layout.rows if any(axis.symbolic for axis in rows) else min(layout.rows, math.ceil(count / 8))
+        with code.when(self._group > 0), code.unrolled("row", used) as row:
             code.store(handed, [self._group - 1, row * each, thread], softmax.maxima[row])
             code.store(handed, [self._group - 1, row * each + 1, thread], softmax.totals[row])
             with code.unrolled("column", layout.columns) as column:
                 own = softmax.sums[layout.slot(row, column, layout.columns)]
                 code.store(handed, [self._group - 1, row * each + 2 + column, thread], own)
         code.barrier()
-        # A tile of few queries has none in its later rows.
-        rows = self._tiling.attention.rows
-        used = (
-            layout.rows
-            if any(x.symbolic for x in rows)
-            else min(layout.rows, math.ceil(self._tiling.attention.extents[1] / 8))
-        )
-        with (
-            code.when(tirx.EQ(self._group, 0)),
-            code.grid(warp=self._tiling.warps[1] - 1, row=used) as (warp, row),
-        ):
-            maximum, total = (handed[warp, row * each + i, thread] for i in (0, 1))
-            softmax.merge(row, maximum, total, lambda column: handed[warp, row * each + 2 + column, thread])
+        with code.when(tirx.EQ(self._group, 0)), code.unrolled("row", used) as row:
+            softmax.merge(
+                row, self._tiling.warps[1] - 1, lambda warp, at: handed[warp, row * each + at, thread]
+            )

@@ -25,6 +25,8 @@ from tunery_rules.writing.code import WARP, function_of
 
 # For one score: its maximum, its power, their sum and its rounding.
 _SOFTMAX_INSTRUCTIONS = 7
+# Whatever its tile, a round of `wgmma` takes about as long as so many barriers more.
+_GROUP_WAITS = 10
 
 
 def _splits(attention: Attention, device: Device, block: tuple[int, int]) -> set[int]:
@@ -55,7 +57,9 @@ def _propose_mma(attention: Attention, device: Device) -> Iterator[MmaHint]:
     mma.tiling_of(attention, device, MmaHint())
     _, rows, keys, _, _ = attention.extents
     for block in itertools.product(_fitting((16, 32, 64, 128), rows), _fitting((32, 64, 128), keys)):
-        grids = {16: [(1, 4), (1, 2)], 32: [(2, 2), (2, 1)], 64: [(4, 1)], 128: [(4, 1), (8, 1)]}[block[0]]
+        grids = {16: [(1, 8), (1, 4), (1, 2)], 32: [(2, 2), (2, 1)], 64: [(4, 1)], 128: [(4, 1), (8, 1)]}[
+            block[0]
+        ]
         for split in _splits(attention, device, block):
             rounds = math.ceil(keys / block[1] / split)
             yield from MmaHint.each(
@@ -81,7 +85,6 @@ def _propose_wgmma(attention: Attention, device: Device) -> Iterator[WgmmaHint]:
                 block=[block],
                 pipeline_stage=(2, 3),
                 stage_queries=[stage_queries],
-                ping_pong={False, block[0] > 64},
                 persistent={False, several and not stage_queries},
             )
 
@@ -148,7 +151,7 @@ def _estimate_mma(attention: Attention, device: Device, hint: MmaHint) -> float:
         near_bytes=512 * warps * squares + 2 * hint.block[1] * sum(attention.extents[3:]),
         instructions=tiling.threads * own + copied,
         dependent=own + (math.prod(hint.block) * _score_instructions(attention) + copied) / tiling.threads,
-        barriers=1, lead=(hint.pipeline_stage - 1) * is_async, round_trips=1.5,
+        barriers=1, lead=(hint.pipeline_stage - 1) * is_async, round_trips=1.5 if hint.stage_queries else 3,
     )  # fmt: skip
 
 
@@ -165,8 +168,8 @@ def _estimate_wgmma(attention: Attention, device: Device, hint: WgmmaHint) -> fl
         attention, device, hint, tiling.terms, instruction="wgmma", tma=True, threads=2 * rows,
         registers=tiling.registers, resident=1,
         near_bytes=2 * tiling.groups * (keys * (depth + tiling.terms * columns) + 64 * depth * hint.stage_queries),
-        instructions=2 * rows * 60, dependent=softmax * (0.8 if hint.ping_pong else 1),
-        barriers=1, lead=hint.pipeline_stage - 0.5,
+        instructions=2 * rows * 60, dependent=softmax,
+        barriers=_GROUP_WAITS, lead=3,
         round_trips=1 if hint.persistent else 3, first_round_trips=2 * hint.persistent,
     )  # fmt: skip
 

@@ -115,16 +115,22 @@ class OnlineSoftmax:
         slot = self.layout.slot(row, column, self.layout.columns)
         self._code.store(self.sums, slot, fma(weight, value, self.sums[slot]))
 
-    def merge(self, row: Expr, maximum: Expr, total: Expr, sums: Callable[[Expr], Expr]) -> None:
-        """Takes in what was worked out for the row from other keys."""
+    def merge(self, row: Expr, count: int, parts: Callable[[Expr, Expr], Expr]) -> None:
+        """Takes in what was worked out for the row from other keys.
+
+        Each of so many `parts` has its maximum at 0, its total at 1, and then its sums.
+        """
         code, weight = self._code, self._code.array("weight", 1, "float32")
-        code.store(weight, 0, maximum)
+        code.store(weight, 0, self.maxima[row])
+        with code.unrolled("part", count) as part:
+            code.store(weight, 0, _larger(weight[0], parts(part, integer(0))))
         self._raise(row, weight[0])
         self._rescale(row)
-        code.store(weight, 0, _exp2((weight[0] - self.maxima[row]) * _f32(_LOG2_E)))
-        code.store(self.totals, row, fma(weight[0], total, self.totals[row]))
-        with code.unrolled("column", self.layout.columns) as column:
-            self.add(row, column, weight[0], sums(column))
+        with code.unrolled("part", count) as part:
+            code.store(weight, 0, _exp2((parts(part, integer(0)) - self.maxima[row]) * _f32(_LOG2_E)))
+            code.store(self.totals, row, fma(weight[0], parts(part, integer(1)), self.totals[row]))
+            with code.unrolled("column", self.layout.columns) as column:
+                self.add(row, column, weight[0], parts(part, column + 2))
 
     def gather_totals(self) -> None:
         with self._code.unrolled("row", self.layout.rows) as row:
@@ -211,11 +217,14 @@ class OnlineSoftmax:
         ):
             point = place.point(layout.row(row)) | {attention.key.var: key, DOT: _f32(0)}
 
-            def value(number: Expr) -> Expr:
+            part = code.array("part", 2 + layout.columns, "float32")
+            code.store(part, 0, substitute(attention.score, point))
+            code.store(part, 1, _f32(1))
+            with code.unrolled("column", layout.columns) as number:
                 column = tirx.min(first_column + layout.place(number), attention.column.extent - 1)
-                return substitute(attention.v, point | {attention.column.var: column}).astype("float32")
-
-            self.merge(row, substitute(attention.score, point), _f32(1), value)
+                value = substitute(attention.v, point | {attention.column.var: column})
+                code.store(part, 2 + number, value.astype("float32"))
+            self.merge(row, 1, lambda _, at: part[at])
 
     def _pieces(
         self, place: Place, item_bytes: int, first: Expr | int

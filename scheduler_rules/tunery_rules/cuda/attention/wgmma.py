@@ -76,13 +76,13 @@ class GroupTiling:
 
     @property
     def shared_bytes(self) -> int:
-        return self.start(3) * ITEMSIZE + MBARRIER_BYTES * (4 * self.hint.pipeline_stage + 2 * self.groups)
+        return self.start(3) * ITEMSIZE + MBARRIER_BYTES * (4 * self.hint.pipeline_stage + self.groups)
 
     @property
     def registers(self) -> int:
         (depth, columns), keys = self.widths, self.hint.block[1]
         queries = 0 if self.hint.stage_queries else depth // 4
-        return 36 + columns // 2 + keys // 2 + self.terms * keys // 4 + queries
+        return 36 + 12 * self.hint.persistent + columns // 2 + keys // 2 + self.terms * keys // 4 + queries
 
     def shares(self, device: Device) -> tuple[int, int]:
         """The registers of a thread that multiplies, and of one of the producer."""
@@ -106,8 +106,6 @@ def tiling_of(attention: Attention, device: Device, hint: WgmmaHint) -> GroupTil
         raise InvalidHint(f"a block takes 64, 128 or 192 queries, and at most {MOST_ROWS} keys")
     if hint.persistent and hint.stage_queries:
         raise InvalidHint("persistent needs the queries in registers")
-    if hint.ping_pong and hint.block[0] == ROWS:
-        raise InvalidHint("ping_pong needs several warpgroups")
     return GroupTiling(attention, hint, dtype, terms, matrices)
 
 
@@ -153,7 +151,6 @@ class _Kernel:
                     code.add(ptx.init_mbarrier(self._empty(operand, turn), tiling.groups * FILES))
             with code.unrolled("group", tiling.groups) as group:
                 code.add(ptx.init_mbarrier(self._queries_full(group), FILES))
-                code.add(ptx.init_mbarrier(self._may_start(group), FILES))
             code.add(ptx.fence_inits())
             code.add(ptx.fence_proxy())
         code.barrier()
@@ -214,21 +211,6 @@ class _Kernel:
     def _consume(self) -> None:
         code, tiling, softmax = self._code, self._tiling, self._softmax
         self._load_queries(integer(0))
-        if tiling.hint.ping_pong:
-            with code.when(tirx.EQ(self._group, tiling.groups - 1)):
-                self._arrive(self._may_start(integer(0)))
-        started = code.array("started", 1, "int32")
-        code.store(started, 0, integer(0))
-
-        @contextlib.contextmanager
-        def in_turn() -> Iterator[None]:
-            if tiling.hint.ping_pong:
-                code.add(ptx.wait_for_phase(self._may_start(self._group), started[0]))
-                code.store(started, 0, started[0] ^ 1)
-            yield
-            if tiling.hint.ping_pong:
-                self._arrive(self._may_start((self._group + 1) % tiling.groups))
-
         with self._places() as (place, wave):
             self._stage_queries(place)
             softmax.clear()
@@ -239,9 +221,8 @@ class _Kernel:
             round_weights(code, softmax, self._weights)
             with code.loop("round", place.keys.count - 1) as round_:
                 turn = self._turns + round_
-                with in_turn():
-                    self._start_dots(turn + 1)
-                    self._start_mixing(turn)
+                self._start_dots(turn + 1)
+                self._start_mixing(turn)
                 self._await(softmax.scores, 1, _KEYS, turn + 1)
                 softmax.weigh(place, place.keys.first + round_ + 1)
                 # This phase is long over. But without a loop here, the assembler would wait for the product
@@ -338,10 +319,7 @@ class _Kernel:
         return self._mbarrier(self._stage(turn) * 4 + 2 * (operand - _KEYS) + 1)
 
     def _queries_full(self, group: Expr) -> Expr:
-        return self._mbarrier(4 * self._tiling.hint.pipeline_stage + 2 * group)
-
-    def _may_start(self, group: Expr) -> Expr:
-        return self._mbarrier(4 * self._tiling.hint.pipeline_stage + 2 * group + 1)
+        return self._mbarrier(4 * self._tiling.hint.pipeline_stage + group)
 
     def _mbarrier(self, number: Expr) -> Expr:
         return pointer(self._pool, self._tiling.start(3) + number * (MBARRIER_BYTES // ITEMSIZE))

@@ -1,0 +1,59 @@
+"""Random attentions and hints, against NumPy. `--cases 300` tries them at length."""
+
+import numpy as np
+import pytest
+
+from tests.support.attention import random_case
+from tests.support.emulated import run_emulated
+from tests.support.samples import CPU, analysis_of, call, compiled
+from tunery_core.errors import BadInput
+from tunery_core.gpus import catalogue_device
+from tunery_rules import planning
+from tunery_rules.hints import InvalidHint, NotApplicable
+from tunery_rules.registry import rules
+
+
+def fitting_hint(rng, case, device, names, varied):
+    """A proposed one of the first of these rules that has any, with some fields changed if that fits."""
+    analysis = analysis_of(case.script, **case.shape)
+    assert analysis.pattern == "attention"
+    for rule in (rules()[name] for name in names):
+        try:
+            proposed = [planning.hint_data(rule, hint) for hint in rule.propose(analysis, device)]
+        except NotApplicable:
+            continue
+        for hint in rng.permutation(sorted(proposed, key=str)):
+            changes = {field: rng.choice(values).item() for field, values in varied.items() if field in hint}
+            for tried in (hint | changes, hint):
+                try:
+                    planning.estimate(analysis, device, tried)
+                    return tried
+                except (InvalidHint, BadInput):
+                    pass
+    raise AssertionError(f"no hint fits {case}")
+
+
+@pytest.mark.seeds(one_in=2)
+def test_on_a_cpu(seed):
+    rng = np.random.default_rng(seed)
+    case = random_case(rng, ("float32", "float32", "float16", "bfloat16"))
+    hint, given = (
+        fitting_hint(rng, case, CPU, ["cpu_attention"], {"vectorize": (2, 4, 8)}),
+        case.arguments(rng),
+    )
+    print(case, hint)
+    call(compiled(analysis_of(case.script, **case.shape), hint), list(given.values()))
+    case.check(given)
+
+
+@pytest.mark.seeds(one_in=2)
+def test_on_a_gpu(seed):
+    rng = np.random.default_rng(seed)
+    case = random_case(rng, ("float16", "float16", "float16", "bfloat16", "bfloat16", "float32"))
+    device = catalogue_device(rng.choice(["h100", "h100", "h100", "a100", "a100", "t4"]))
+    names = ["cuda_attention_wgmma", "cuda_attention_mma", "cuda_attention"]
+    varied = {"split_k": (1, 1, 1, 2, 5), "pipeline_stage": (2, 3, 4), "persistent": (False, True)}
+    hint, given = fitting_hint(rng, case, device, names, varied), case.arguments(rng)
+    print(case, device.name, hint)
+    run_emulated(case.script, device, hint, list(given.values()), **case.shape)
+    case.check(given)
