@@ -17,9 +17,9 @@ from tvm import te, topi
 import tunery
 from tunery_core import limits
 from tunery_core.devices import local_cpu
-from tunery_core.queue import LocalDelivery
 from tunery_core.evaluate import shape_of
 from tunery_core.ir import symbols
+from tunery_core.queue import LocalDelivery
 from tunery_core.script.parse import parse
 from tunery_core.script.read import read
 from tunery_core.script.source import prepare

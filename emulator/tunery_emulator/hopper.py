@@ -29,10 +29,11 @@ def _wgmma(use: Use) -> str:
         raise Unsupported('the sums of a wgmma must have the constraint "+f"')
     transposed = ", ".join(f"{turn} != 0" for turn in ["0"] * held + turns)
     form = f"{n}, emu::Element::{use.form[2]}, {adds}, {{int({sign_a}), int({sign_b})}}, {{{transposed}}}"
+    descriptor, registers = ("0", "emu_held") if held else (a[0].code, "nullptr")
     fragment = ", ".join(f"{{(float*){value.code}, 1}}" for value in a * held)
     return (
         f"const emu::SumRun emu_sums[] = {{{', '.join(_runs(sums))}}}, emu_held[4] = {{{fragment}}}; "
-        f"emu::start_product({{{form}}}, {0 if held else a[0].code}, {b}, emu_sums, {'emu_held' if held else 0});"
+        f"emu::start_product({{{form}}}, {descriptor}, {b}, emu_sums, {registers});"
     )
 
 

@@ -1,16 +1,22 @@
-"""Random attentions and hints, against NumPy. `--cases 300` tries them at length."""
+"""Random attentions and hints, against NumPy. `--cases 600` tries 300 of each."""
 
 import numpy as np
 import pytest
 
+from tests.support import emulated
 from tests.support.attention import random_case
-from tests.support.emulated import run_emulated
 from tests.support.samples import CPU, analysis_of, call, compiled
+from tests.support.standin.handwritten import card_or_skip
+from tunery_backends.cuda.runner import CudaRunner
 from tunery_core.errors import BadInput
-from tunery_core.gpus import catalogue_device
+from tunery_core.gpus import card_device, catalogue_device
 from tunery_rules import planning
 from tunery_rules.hints import InvalidHint, NotApplicable
 from tunery_rules.registry import rules
+
+HALVES = "float16", "float16", "float16", "bfloat16", "bfloat16", "float32"
+GPU_RULES = ["cuda_attention_wgmma", "cuda_attention_mma", "cuda_attention"]
+VARIED = {"split_k": (1, 1, 1, 2, 5), "pipeline_stage": (2, 3, 4), "persistent": (False, True)}
 
 
 def fitting_hint(rng, case, device, names, varied):
@@ -49,11 +55,22 @@ def test_on_a_cpu(seed):
 @pytest.mark.seeds(one_in=2)
 def test_on_a_gpu(seed):
     rng = np.random.default_rng(seed)
-    case = random_case(rng, ("float16", "float16", "float16", "bfloat16", "bfloat16", "float32"))
+    case = random_case(rng, HALVES)
     device = catalogue_device(rng.choice(["h100", "h100", "h100", "a100", "a100", "t4"]))
-    names = ["cuda_attention_wgmma", "cuda_attention_mma", "cuda_attention"]
-    varied = {"split_k": (1, 1, 1, 2, 5), "pipeline_stage": (2, 3, 4), "persistent": (False, True)}
-    hint, given = fitting_hint(rng, case, device, names, varied), case.arguments(rng)
+    hint, given = fitting_hint(rng, case, device, GPU_RULES, VARIED), case.arguments(rng)
     print(case, device.name, hint)
-    run_emulated(case.script, device, hint, list(given.values()), **case.shape)
+    emulated.run_emulated(case.script, device, hint, list(given.values()), **case.shape)
     case.check(given)
+
+
+@pytest.mark.seeds(one_in=2)
+def test_on_a_card(seed):
+    device, rng = card_device(card_or_skip().gpu), np.random.default_rng(seed)
+    case = random_case(rng, HALVES)
+    hint, given = (
+        fitting_hint(rng, case, device, GPU_RULES[int(rng.random() < 0.2) :], VARIED),
+        case.arguments(rng),
+    )
+    print(case, hint)
+    after = CudaRunner().run(emulated.compiled(case.script, device, hint, **case.shape), list(given.values()))
+    case.check(given | {"out": after[-1]})

@@ -19,7 +19,8 @@ def _block(name, axes, line, reduced=None, start=None):
     init = f"        with T.init():\n            {line.partition(' = ')[0]} = {start}\n" if reduced else ""
     return (
         f"for {outer} in T.grid({', '.join(map(str, loops.values()))}):\n"
-        f'    with T.sblock("{name}"):\n        {names} = T.axis.remap("{kinds}", [{outer}])\n{init}        {line}\n'
+        f'    with T.sblock("{name}"):\n        {names} = T.axis.remap("{kinds}", [{outer}])\n{init}'
+        f"        {line}\n"
     )
 
 
@@ -199,10 +200,22 @@ def random_case(rng, dtypes):
     )
     small = queries * depth > 5000
     return Case(
-        batch=1 if small else pick(1, 2, 3), kv_heads=pick(1, 2), group=pick(1, 2) if small else pick(1, 2, 3, 4, 8),
-        queries=queries, keys=keys, depth=depth, width=pick(depth, depth, depth, 48), dtype=pick(*dtypes),
-        layout=layout, masks=masks, hidden=pick(LOWEST, LOWEST, -np.inf, -1e4), additive=pick(False, False, True),
-        cap=pick(0, 0, 0, 2.5), scale=pick(depth**-0.5, 0.25), spelling=pick("quotient", "reciprocal", "deferred"),
-        rounds_weights=pick(True, True, False), symbolic=layout != "paged" and pick(False, False, True),
+        batch=1 if small else pick(1, 2, 3),
+        kv_heads=pick(1, 2),
+        group=pick(1, 2) if small else pick(1, 2, 3, 4, 8),
+        queries=queries,
+        keys=keys,
+        depth=depth,
+        width=pick(depth, depth, depth, 48),
+        dtype=pick(*dtypes),
+        layout=layout,
+        masks=masks,
+        hidden=pick(LOWEST, LOWEST, -np.inf, -1e4),
+        additive=pick(False, False, True),
+        cap=pick(0, 0, 0, 2.5),
+        scale=pick(depth**-0.5, 0.25),
+        spelling=pick("quotient", "reciprocal", "deferred"),
+        rounds_weights=pick(True, True, False),
+        symbolic=layout != "paged" and pick(False, False, True),
         window=pick(7, 40, 100),
-    )  # fmt: skip
+    )

@@ -72,10 +72,9 @@ def mean_tiles(attention: Attention, block: tuple[int, int]) -> float:
     return float(sum(found) / len(found))
 
 
-def needs_hidden_keys(attention: Attention, maximum: Expr) -> Expr | None:
+def needs_hidden_keys(attention: Attention, maximum: Expr) -> Expr:
     """Whether the keys outside the mask's limits have a weight, as in a row that is masked throughout."""
-    ceiling = attention.mask.ceiling
-    return None if ceiling == -math.inf else maximum <= tirx.const(ceiling - VANISHING, "float32")
+    return maximum <= tirx.const(attention.mask.ceiling - VANISHING, "float32")
 
 
 def output_of(attention: Attention, mixed: Expr, total: Expr, inverse: Expr) -> Expr:

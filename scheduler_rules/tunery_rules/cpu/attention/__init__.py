@@ -1,1 +1,1 @@
-"""Fused attention: a task takes some queries through their keys tile by tile, and stores no whole row of scores."""
+"""Fused attention: a task takes some queries through their keys tile by tile, with an online softmax."""

@@ -1,4 +1,4 @@
-"""The recipe for a few queries, as in decoding. Keys and values are read where they lie, once for all of them.
+"""The recipe for a few queries, as in decoding. Keys and values are read in place, once for all of them.
 
 for each (batch, block of queries), over the threads:
     for each tile of keys that they see:
@@ -19,7 +19,7 @@ from tunery_core.nodes import Expr, Stmt
 from tunery_rules.analysis.attention import Attention
 from tunery_rules.analysis.product import narrowest
 from tunery_rules.cpu.attention.task import SUM, ZERO, AttentionHint, Task, larger
-from tunery_rules.cpu.tiled.tile import Tile, spans
+from tunery_rules.cpu.tiled.tile import Span, Tile, spans
 from tunery_rules.cpu.tiled.vectors import along, transpose
 from tunery_rules.passes.prefetch import LINE_BYTES, prefetched
 from tunery_rules.writing.code import ceil_div, integer
@@ -128,16 +128,14 @@ class _Recipe:
         for columns in spans(task, integer(0), across, integer(self._width), wide):
             self._ask_for(task.key, self._depth, first + self._keys + columns.number * share, share)
             with task.loop("rows", self._rows // high) as rows:
-                tile = Tile(task, SUM, high, columns.width, self._vector)
-                tile.accumulate(
-                    [length],
-                    lambda row, at, rows=rows: self._scores[(rows * high + row) * self._keys + at[0]],
-                    lambda column, at, start=columns.start: task.value(first + at[0], start + column),
-                )
-                start = rows * high * self._width + columns.start
-                tile.scale_into(
-                    self._sums,
-                    start,
-                    self._width,
-                    lambda row, _, rows=rows: self._rescales[rows * high + row],
-                )
+                self._mix(first, length, rows * high, columns)
+
+    def _mix(self, first: Expr, length: Expr, top: Expr, columns: Span) -> None:
+        tile = Tile(self._task, SUM, self._task.hint.step[0], columns.width, self._vector)
+        tile.accumulate(
+            [length],
+            lambda row, at: self._scores[(top + row) * self._keys + at[0]],
+            lambda column, at: self._task.value(first + at[0], columns.start + column),
+        )
+        start = top * self._width + columns.start
+        tile.scale_into(self._sums, start, self._width, lambda row, _: self._rescales[top + row])

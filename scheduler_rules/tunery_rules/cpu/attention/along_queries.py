@@ -14,7 +14,7 @@ from tvm import tirx
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.attention import Attention
 from tunery_rules.cpu.attention.task import SUM, ZERO, AttentionHint, Task, larger
-from tunery_rules.cpu.tiled.tile import Tile, pitch_of_rows, spans
+from tunery_rules.cpu.tiled.tile import Span, Tile, pitch_of_rows, spans
 from tunery_rules.cpu.tiled.vectors import along, pieces, transpose
 from tunery_rules.writing.code import ceil_div, integer
 
@@ -49,9 +49,14 @@ class _Recipe:
                 number = task.number * (hint.block[0] // self._wide) + panel
                 with task.when(*task.sees(number, self._wide, first)):
                     length = task.length(number, self._wide, first)
-                    self._multiply_keys(panel, length)
-                    self._weigh(panel, number, first, length)
-                    self._multiply_values(panel, length)
+                    with task.apart():
+                        self._multiply_keys(panel, length)
+                    total = self._weigh(panel, number, first, length)
+                    with task.apart():
+                        self._multiply_values(panel, length)
+                    for row in along(task, self._wide, self._vector):
+                        own = panel * self._wide + row
+                        task.store(self._totals, own, self._totals[own] * self._rescales[row] + total[row])
         self._write_out()
         return task.all(hint.parallel)
 
@@ -63,12 +68,12 @@ class _Recipe:
             for place in along(self._task, int(array.shape[0]), self._vector):
                 self._task.store(array, place, ZERO)
 
-    def _turned(self, get: Callable[[Expr, Expr], Expr]) -> Var:
+    def _turned(self, get: Callable[[Expr, Expr], Expr], first_line: Expr, first_lane: Expr) -> Var:
         """A square of vectors, transposed."""
         task, side = self._task, self._vector
         square = task.array("square", side * side, "float32")
         with task.unrolled("line", side) as line, task.vectorized(side) as lane:
-            task.store(square, line * side + lane, get(line, lane))
+            task.store(square, line * side + lane, get(first_line + line, first_lane + lane))
         transpose(task, square, side)
         return square
 
@@ -78,9 +83,7 @@ class _Recipe:
             for start, count in pieces(task, self._depth, side):
                 at = self._at(rows * side, start, self._depth)
                 if count == side > 1:
-                    square = self._turned(
-                        lambda row, lane, start=start: task.query(rows * side + row, start + lane)
-                    )
+                    square = self._turned(task.query, rows * side, start)
                     with task.unrolled("depth", side) as depth, task.vectorized(side) as lane:
                         task.store(self._queries, at + depth * self._wide + lane, square[depth * side + lane])
                     continue
@@ -115,7 +118,8 @@ class _Recipe:
             )
             tile.store(self._scores, keys * high * wide, wide)
 
-    def _weigh(self, panel: Expr, number: Expr, first: Expr, length: Expr) -> None:
+    def _weigh(self, panel: Expr, number: Expr, first: Expr, length: Expr) -> Var:
+        """Turns the dots into weights, and returns their sums."""
         task, wide, scores = self._task, self._wide, self._scores
         top, total = task.array("top", wide, "float32"), task.array("total", wide, "float32")
 
@@ -147,27 +151,23 @@ class _Recipe:
             own = panel * wide + row
             task.store(self._rescales, row, task.exp(task.maxima[own] - top[row]))
             task.store(task.maxima, own, top[row])
-            task.store(self._totals, own, self._totals[own] * self._rescales[row] + total[row])
+        return total
 
     def _multiply_values(self, panel: Expr, length: Expr) -> None:
-        task, wide = self._task, self._wide
-        for columns in spans(
-            task, integer(0), math.ceil(self._width / self._high), integer(self._width), self._high
-        ):
-            tile = Tile(task, SUM, columns.width, wide, self._vector)
-            tile.accumulate(
-                [length],
-                lambda column, at, start=columns.start: self._values[
-                    at[0] * self._pitches[1] + start + column
-                ],
-                lambda row, at: self._scores[at[0] * wide + row],
-            )
-            tile.scale_into(
-                self._sums,
-                (panel * self._width + columns.start) * wide,
-                wide,
-                lambda _, row: self._rescales[row],
-            )
+        tiles = math.ceil(self._width / self._high)
+        for columns in spans(self._task, integer(0), tiles, integer(self._width), self._high):
+            self._mix(panel, length, columns)
+
+    def _mix(self, panel: Expr, length: Expr, columns: Span) -> None:
+        wide = self._wide
+        tile = Tile(self._task, SUM, columns.width, wide, self._vector)
+        tile.accumulate(
+            [length],
+            lambda column, at: self._values[at[0] * self._pitches[1] + columns.start + column],
+            lambda row, at: self._scores[at[0] * wide + row],
+        )
+        start = (panel * self._width + columns.start) * wide
+        tile.scale_into(self._sums, start, wide, lambda _, row: self._rescales[row])
 
     def _write_out(self) -> None:
         task, side, inverses = self._task, self._vector, self._task.maxima
@@ -178,7 +178,7 @@ class _Recipe:
                 at, square = self._at(rows * side, start, self._width), None
                 if count == side > 1:
                     square = self._turned(
-                        lambda column, lane, at=at: self._sums[at + column * self._wide + lane]
+                        lambda line, lane: self._sums[line * self._wide + lane], integer(0), at
                     )
                 with (
                     task.loop("row", tirx.min(side, task.rows - rows * side)) as row,

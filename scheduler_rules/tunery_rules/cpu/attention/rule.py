@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from tvm import ir, tirx
 from tvm.s_tir import Schedule
@@ -40,7 +41,7 @@ def propose(analysis: Analysis, device: Device) -> Iterator[AttentionHint]:
         if high >= 4:
             heights = {even_tile(rows, wide, most) for most in (96, 192, 384, 768)}
             lengths = {even_tile(keys, high, most) for most in (64, 128, 256)}
-            fixed = {"step": [(high, wide)], "vectorize": [vector], "parallel": threads}
+            fixed: dict[str, Any] = {"step": [(high, wide)], "vectorize": [vector], "parallel": threads}
             yield from AttentionHint.each(block=itertools.product(heights, lengths), **fixed)
     if rows <= 2 * _MOST_DECODED and (vector := math.gcd(lanes, depth, width)) > 1:
         block = even_tile(rows, 1, _MOST_DECODED)

@@ -1,4 +1,4 @@
-"""What both recipes share: a task's queries, its walk over the keys that they see, and the softmax's arithmetic."""
+"""What both recipes share: a task's queries, and its walk over the keys that they see."""
 
 import contextlib
 import math
@@ -78,15 +78,17 @@ class Task(Tasks):
         If the hidden keys turn out to have a weight in some row, it starts again and takes all of them.
         """
         attention, again = self.attention, self.array("again", 1, "int32")
-        may_repeat = needs_hidden_keys(attention, ZERO) is not None
+        may_repeat = attention.mask.ceiling > -math.inf
         self.store(again, 0, integer(1))
         with self.loop("attempt", 1 + may_repeat) as self._attempt, self.when(*[again[0] > 0] * may_repeat):
             with self.loop("row", self.hint.block[0]) as row:
                 self.store(self.maxima, row, tirx.const(attention.softmax.floor, "float32"))
             clear()
-            with self.loop("tile", ceil_div(attention.key.declared, self.hint.block[1])) as tile:
-                with self.when(*self.sees(self.number, self.hint.block[0], tile * self.hint.block[1])):
-                    yield tile * self.hint.block[1]
+            with (
+                self.loop("tile", ceil_div(attention.key.declared, self.hint.block[1])) as tile,
+                self.when(*self.sees(self.number, self.hint.block[0], tile * self.hint.block[1])),
+            ):
+                yield tile * self.hint.block[1]
             if may_repeat:
                 self.store(again, 0, integer(0))
                 with (

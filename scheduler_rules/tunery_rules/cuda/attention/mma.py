@@ -172,7 +172,7 @@ class _Kernel:
         for half in (0, 1):
             operands = (
                 ptx.pointer(a, first),
-                ptx.pointer(b, 4 * half),
+                ptx.pointer(b, integer(4 * half)),
                 ptx.pointer(sums, square * 8 + 4 * half),
             )
             self._code.call(

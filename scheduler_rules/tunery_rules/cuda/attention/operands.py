@@ -4,9 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tvm import tirx
-
-from tunery_core.ir import dtype_of, itemsize, loads, scalars, substitute
+from tunery_core.ir import dtype_of, itemsize, loads
 from tunery_core.nodes import Expr, Var
 from tunery_rules.analysis.access import Axes, describe_access, dominant
 from tunery_rules.analysis.access import Iterator as Axis
@@ -115,7 +113,7 @@ def stage(
 def load_queries(
     code: Code, attention: Attention, layout: Layout, batch: Expr, first_row: Expr, to: Var
 ) -> None:
-    """From global memory, as the fragments of operand a: by band of 16 rows, and then by step of the depth."""
+    """From global memory, as the fragments of operand a: by band of 16 rows, and then along the depth."""
     depth, steps = attention.depth, int(to.shape[0]) // 4 // layout.rows
     lanes = 2 - depth.extent % 2
     with code.grid(band=layout.rows // 2, piece=2 // lanes) as (band, piece):

@@ -81,8 +81,7 @@ def bind_place(
     if parts == 1:
         return place, integer(0), place.keys.first, place.keys.count
     part, most = code.bind("blockIdx.y", parts), ceil_div(attention.key.declared, block[1]) + 1
-    each, rest = place.keys.count // parts, place.keys.count % parts
-    start, stop = (each * number + rest * number // parts for number in (part, part + 1))
+    start, stop = (place.keys.count * number // parts for number in (part, part + 1))
     first = code.named("own_first", place.keys.first + start, most)
     count = code.simplify(stop - start)
     return place, part, first, count if constant(count) else code.named("own_count", count, most)

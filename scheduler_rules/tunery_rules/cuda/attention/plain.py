@@ -1,4 +1,4 @@
-"""Attention without tensor cores. Tiles are staged as float32, and each thread has a few rows of both products."""
+"""Attention without tensor cores. Tiles are staged as float32, and a thread has a few rows."""
 
 import math
 from dataclasses import dataclass

@@ -163,11 +163,12 @@ def _estimate_wgmma(attention: Attention, device: Device, hint: WgmmaHint) -> fl
         )
     cost.residents(device, tiling.threads, 1, tiling.shared_bytes, dynamic=True)
     depth, columns = tiling.widths
+    staged = depth * hint.stage_queries
     softmax = keys / 2 * _score_instructions(attention) + columns / 2
     return _tensor_seconds(
         attention, device, hint, tiling.terms, instruction="wgmma", tma=True, threads=2 * rows,
         registers=tiling.registers, resident=1,
-        near_bytes=2 * tiling.groups * (keys * (depth + tiling.terms * columns) + 64 * depth * hint.stage_queries),
+        near_bytes=2 * (tiling.groups * keys * (depth + tiling.terms * columns) + rows * staged),
         instructions=2 * rows * 60, dependent=softmax,
         barriers=_GROUP_WAITS, lead=3,
         round_trips=1 if hint.persistent else 3, first_round_trips=2 * hint.persistent,

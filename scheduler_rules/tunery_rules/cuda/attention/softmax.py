@@ -1,4 +1,4 @@
-"""The online softmax of one thread's rows. Each keeps its greatest score so far, and sums relative to that."""
+"""The online softmax of a thread's rows. Each keeps its greatest score so far, and sums relative to it."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -168,8 +168,8 @@ class OnlineSoftmax:
         keys, gains = attention.key, code.array("gains", 3, "float32")
 
         def apply(score: Expr | None, gain: float) -> None:
-            for position, value in enumerate((gain, 1 / gain, gain * _LOG2_E)):
-                code.store(gains, position, _f32(value))
+            for position, factor in enumerate((gain, 1 / gain, gain * _LOG2_E)):
+                code.store(gains, position, _f32(factor))
             with code.grid(row=self.layout.rows, key=self.layout.keys) as (row, number):
                 if score is not None:
                     key = tile * place.block[1] + offset + self.layout.place(number)
@@ -205,7 +205,7 @@ class OnlineSoftmax:
     def _take_hidden_keys(self, place: Place, first_column: Expr | int) -> None:
         """One by one, since it is rare. No dot has a part in their scores."""
         code, attention, layout, tiles = self._code, self._attention, self.layout, place.keys
-        if needs_hidden_keys(attention, _f32(0)) is None:
+        if attention.mask.ceiling == -math.inf:
             return
         with (
             code.unrolled("row", layout.rows) as row,
