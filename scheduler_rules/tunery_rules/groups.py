@@ -59,7 +59,9 @@ class Groups:
         if self.named and not reasons:
             raise NotApplicable("`groups` leaves no group for the hint's own fields")
         if not (fitting := [group for group, reason in reasons.items() if reason is None]):
-            raise NotApplicable("; ".join(list(dict.fromkeys(filter(None, reasons.values())))[:3]) or refusal)
+            # An attention's own rules have nothing to say of its unfused parts.
+            causes = [refusal] * bool(whole_attention(self._analysis)) + list(reasons.values())
+            raise NotApplicable("; ".join(list(dict.fromkeys(filter(None, causes)))[:3]) or refusal)
         return max(fitting, key=lambda group: self.default(group).seconds if len(fitting) > 1 else 0)
 
     def ranked(self, rule: Rule[Any], scope: Analysis, pack: bool) -> list[Choice]:

@@ -1,13 +1,17 @@
 """Finds what a reduction's own loops can compute: operands on their way in, and results on their way out."""
 
+from typing import TYPE_CHECKING
+
 from tunery_core.ir import same, sources, substitute
 from tunery_rules.analysis.access import counterparts
-from tunery_rules.analysis.function import Analysis
 from tunery_rules.analysis.inlining import can_inline
 from tunery_rules.analysis.operation import Operation, Write
 
+if TYPE_CHECKING:
+    from tunery_rules.analysis.function import Analysis
 
-def private_producers(analysis: Analysis, reduction: Operation) -> list[Operation]:
+
+def private_producers(analysis: "Analysis", reduction: Operation) -> list[Operation]:
     """Those that only its terms need, and that call no library function."""
     started = sources([write.start for write in reduction.writes])
     own = (p for p in analysis.producers(reduction) if not analysis.is_output(p))
@@ -15,14 +19,14 @@ def private_producers(analysis: Analysis, reduction: Operation) -> list[Operatio
     return [p for p in own if can_inline(p) and not (p.functions or p.written & started)]
 
 
-def prologue_of(analysis: Analysis, reduction: Operation) -> list[Operation]:
+def prologue_of(analysis: "Analysis", reduction: Operation) -> list[Operation]:
     """Of those, the recomputable ones that follow from no other that it reads."""
     cheap = (p for p in private_producers(analysis, reduction) if p.name in analysis.recomputable)
     others = analysis.producers(reduction)
     return [p for p in cheap if not any(first.reduced or first in others for first in analysis.producers(p))]
 
 
-def epilogue_of(analysis: Analysis, reduction: Operation, most: int = 16) -> dict[Operation, Write]:
+def epilogue_of(analysis: "Analysis", reduction: Operation, most: int = 16) -> dict[Operation, Write]:
     """The operations that follow it element by element, each with its write over the reduction's axes.
 
     Only the last one's result is needed elsewhere.
@@ -31,14 +35,14 @@ def epilogue_of(analysis: Analysis, reduction: Operation, most: int = 16) -> dic
 
 
 def joint_epilogue(
-    analysis: Analysis, first: Operation, second: Operation, aligned: Operation, most: int
+    analysis: "Analysis", first: Operation, second: Operation, aligned: Operation, most: int
 ) -> dict[Operation, Write]:
     """The same for two that run in the place of `second`. `aligned` is that one, over the axes of `first`."""
     return _following(analysis, first, {first: first.writes[0], second: aligned.writes[0]}, most)
 
 
 def _following(
-    analysis: Analysis, reduction: Operation, sums: dict[Operation, Write], most: int
+    analysis: "Analysis", reduction: Operation, sums: dict[Operation, Write], most: int
 ) -> dict[Operation, Write]:
     chain, closed, runs_at = dict(sums), len(sums), max(map(analysis.position.__getitem__, sums))
     waiting = {block for total in sums for block in analysis.consumers(total)}

@@ -14,6 +14,7 @@ from tunery_core.names import with_large_names_held
 from tunery_core.nodes import PrimFunc, Var
 from tunery_core.quotients import with_safe_quotients
 from tunery_core.script.read import iterations
+from tunery_rules.analysis.attention import attentions_of
 from tunery_rules.analysis.inlining import decide
 from tunery_rules.analysis.normal_form import normal_form
 from tunery_rules.analysis.operation import Operation
@@ -49,8 +50,6 @@ class Analysis:
     def pattern(self) -> str:
         if self.no_normal_form:
             return "general"
-        from tunery_rules.analysis.attention import attentions_of
-
         if attentions_of(self):
             return "attention"
         patterns = [pattern_of(block) for block in self.blocks]

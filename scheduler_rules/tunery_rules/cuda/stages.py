@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tunery_core.ir import dtype_of, roles, same, scalars, substitute
+from tunery_core.ir import LAYOUT_FREE, dtype_of, roles, same, scalars, substitute
 from tunery_core.nodes import Var
 from tunery_rules.analysis.access import Access, Axes, Iterator, counterparts, dominant, in_memory_order, size
 from tunery_rules.analysis.function import Analysis
@@ -18,7 +18,6 @@ from tunery_rules.hints import NotApplicable, require_normal_form
 # Positions are int32, and a block may reach this far past the end.
 _POSITIONS = 2**31 - 2**26
 _STEPS = 12
-_LAYOUT_FREE = "layout_free_buffers"
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +129,7 @@ def groups_of(analysis: Analysis) -> list[Analysis]:
         names = (name for step in stage.steps for name, _ in step.operation.nests)
         group = analysis.group((named[name] for name in names if name in named), stage.kept)
         free = [position for position, param in enumerate(analysis.func.params) if param in stage.constants]
-        func = group.func.with_attr(_LAYOUT_FREE, free)
+        func = group.func.with_attr(LAYOUT_FREE, free)
         # The general rule would store what is inlined.
         groups.append(replace(group, func=func if stage.regular else func.with_body(stage.first.loops())))
     return groups
@@ -163,7 +162,7 @@ def _stages(analysis: Analysis) -> list[Stage]:
         else:
             stages[-1] = replace(stages[-1], steps=(*stages[-1].steps, step))
     func = analysis.func
-    free = {func.params[int(position)] for position in func.attrs.get(_LAYOUT_FREE, [])} - roles(func)[1]
+    free = {func.params[int(position)] for position in func.attrs.get(LAYOUT_FREE, [])} - roles(func)[1]
     free = {param for param in free if sum(param in stage.sources for stage in stages) == 1}
     return with_kept([replace(stage, constants=frozenset(free)) for stage in stages], set(func.params))
 

@@ -41,7 +41,7 @@ def groups_of(analysis: Analysis) -> list[Analysis]:
             runs[-1].append(block)
         elif (tiled := owners[block]).sums[-1].blocks[0] is block:
             runs += [[own for own in tiled.blocks if owners[own] is tiled], []]
-    return [_group(analysis, run) for run in runs if run]
+    return [analysis.part(run) for run in runs if run]
 
 
 def are_twins(one: Analysis, other: Analysis) -> bool:
@@ -63,14 +63,7 @@ def assembled(analysis: Analysis, device: Device, found: Tiled, loops: Stmt) -> 
     """After the producers that a hint leaves to loops of their own."""
     func = with_root(analysis.func, [loops])
     if apart := [block for block in analysis.blocks if block not in found.blocks]:
-        before = _group(analysis, apart)
+        before = analysis.part(apart)
         schedule_blocks(sch := before.normal_form(), before, device, apart, default_tiling(device, apart))
         func = joined(analysis.func, [sch.mod["main"], func])
     return func
-
-
-def _group(analysis: Analysis, blocks: list[Operation]) -> Analysis:
-    own = set(blocks)
-    # An epilogue stores its last result even if nothing reads that.
-    needed = (b for b in blocks if not (readers := analysis.consumers(b)) or not own.issuperset(readers))
-    return analysis.group(blocks, [buffer for block in needed for buffer in block.written])
