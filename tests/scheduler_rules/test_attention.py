@@ -178,7 +178,7 @@ def test_the_first_pick_uses_tensor_cores_without_spills_or_conflicts(phase, dev
     shape, prefill = {"n": 4096} if phase == "decode" else {}, phase == "prefill"
     hint = top_hint(script, device, **shape)
     module = compiled(script, device, hint, **shape)
-    assert ("HGMMA" if prefill and device is H100 else "HMMA") in sass(module)
+    assert ("HGMMA" if prefill and device is H100 else "HMMA") in sass(module.binary)
     assert len(module.binary.resources) <= 2 - prefill and not module.binary.slowdowns
     assert not any(used.spill_bytes or used.local_bytes for used in module.binary.resources.values())
     small = Case(
@@ -191,7 +191,7 @@ def test_the_first_pick_uses_tensor_cores_without_spills_or_conflicts(phase, dev
 
 def test_the_softmax_runs_while_the_second_product_does():
     hint = {"rule": "cuda_attention_wgmma", "block": [128, 128]}
-    code = sass(compiled(bench("attention_prefill_f16"), H100, hint))
+    code = sass(compiled(bench("attention_prefill_f16"), H100, hint).binary)
     between = code.partition("WARPGROUP.DEPBAR.LE gsb0, 0x1")[2].partition("WARPGROUP.DEPBAR.LE gsb0, 0x0")[0]
     assert between.count("MUFU.EX2") >= 64
 

@@ -154,7 +154,8 @@ class _Kernel:
 
     def _stage(self, name: str, own: Side, turn: Expr) -> None:
         tiling, matrix = self._tiling, matrices_of(self._tiling.attention)["qkv".index(name)]
-        width, threads = math.ceil(matrix.width.extent / SQUARE) * SQUARE, (self._thread, tiling.threads)
+        # With its padding, since the copy of a row's last chunks alone would have bank conflicts.
+        width, threads = int(self._tiles[name].shape[1 + matrix.by_rows]), (self._thread, tiling.threads)
         to = self._tiles[name], lambda row, column: [turn, row, column]
         stage(
             self._code, self._place, matrix, threads, own, width, *to, use_async=True, by_rows=matrix.by_rows

@@ -26,7 +26,9 @@ from tunery_rules.writing.code import WARP, function_of
 # For one score: its maximum, its power, their sum and its rounding.
 _SOFTMAX_INSTRUCTIONS = 7
 # Whatever its tile, a round of `wgmma` takes about as long as so many barriers more.
-_GROUP_WAITS = 10
+_GROUP_WAITS = 8
+# With `mma.sync`, none of a warp's own products runs while it waits for a power.
+_EXPOSED_POWER = 4
 
 
 def _splits(attention: Attention, device: Device, block: tuple[int, int]) -> set[int]:
@@ -149,7 +151,7 @@ def _estimate_mma(attention: Attention, device: Device, hint: MmaHint) -> float:
         registers=tiling.registers,
         resident=cost.residents(device, tiling.threads, tiling.registers, tiling.shared_bytes, dynamic=True),
         near_bytes=512 * warps * squares + 2 * hint.block[1] * sum(attention.extents[3:]),
-        instructions=tiling.threads * own + copied,
+        instructions=tiling.threads * own + copied + math.prod(hint.block) * _EXPOSED_POWER,
         dependent=own + (math.prod(hint.block) * _score_instructions(attention) + copied) / tiling.threads,
         barriers=1, lead=(hint.pipeline_stage - 1) * is_async, round_trips=1.5 if hint.stage_queries else 3,
     )  # fmt: skip

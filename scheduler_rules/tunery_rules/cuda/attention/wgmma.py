@@ -257,7 +257,7 @@ class _Kernel:
         own = Side(tiling.attention.rows, place.number * tiling.groups + group, ROWS)
         to = tile, lambda row, column: [code.simplify(column // SLAB), group * ROWS + row, column % SLAB]
         threads, matrix = (self._thread % GROUP, GROUP), matrices_of(tiling.attention)[0]
-        stage(code, place, matrix, threads, own, tiling.widths[0], *to, use_async=True, by_rows=True)
+        stage(code, place, matrix, threads, own, tiling.shape(0)[0] * SLAB, *to, use_async=True, by_rows=True)
         for step in (commit_copies(), wait_for_copies(0), ptx.fence_proxy(), sync_warp()):
             code.add(step)
         self._arrive(self._queries_full(self._group))
