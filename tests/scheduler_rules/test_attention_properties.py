@@ -5,11 +5,13 @@ import pytest
 
 from tests.support import emulated
 from tests.support.attention import random_case
-from tests.support.samples import CPU, analysis_of, call, compiled
+from tests.support.samples import CPU, call, compiled
 from tests.support.standin.handwritten import card_or_skip
 from tunery_backends.cuda.runner import CudaRunner
+from tunery_core.cuda.lowering import lower
 from tunery_core.errors import BadInput
 from tunery_core.gpus import card_device, catalogue_device
+from tunery_core.script.parse import parse, scheduled_script
 from tunery_rules import planning
 from tunery_rules.hints import InvalidHint, NotApplicable
 from tunery_rules.registry import rules
@@ -21,7 +23,7 @@ VARIED = {"split_k": (1, 1, 1, 2, 5), "pipeline_stage": (2, 3, 4), "persistent":
 
 def fitting_hint(rng, case, device, names, varied):
     """A proposed one of the first of these rules that has any, with some fields changed if that fits."""
-    analysis = analysis_of(case.script, **case.shape)
+    analysis = emulated.analysis_of(case.script, **case.shape)
     assert analysis.pattern == "attention"
     for rule in (rules()[name] for name in names):
         try:
@@ -48,7 +50,7 @@ def test_on_a_cpu(seed):
         case.arguments(rng),
     )
     print(case, hint)
-    call(compiled(analysis_of(case.script, **case.shape), hint), list(given.values()))
+    call(compiled(emulated.analysis_of(case.script, **case.shape), hint), list(given.values()))
     case.check(given)
 
 
@@ -59,8 +61,12 @@ def test_on_a_gpu(seed):
     device = catalogue_device(rng.choice(["h100", "h100", "h100", "a100", "a100", "t4"]))
     hint, given = fitting_hint(rng, case, device, GPU_RULES, VARIED), case.arguments(rng)
     print(case, device.name, hint)
-    emulated.run_emulated(case.script, device, hint, list(given.values()), **case.shape)
+    func = planning.schedule(emulated.analysis_of(case.script, **case.shape), device, hint).mod["main"]
+    kernel = lower(parse(script := scheduled_script(func)), device.target, {})
+    emulated.run_lowered(kernel, device, list(given.values()))
     case.check(given)
+    # One that TVM had to add would keep the kernel from being saved.
+    assert kernel.source.count("__syncthreads") == script.count("tvm_storage_sync")
 
 
 @pytest.mark.seeds(one_in=2)

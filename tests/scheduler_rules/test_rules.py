@@ -34,6 +34,7 @@ ELEMENTWISE = {"rule": "cpu_elementwise", "vectorize": 4, "block": [16, 16]}
 PANELS = CONTRACTION | {"rule": "cpu_panels"}
 PLANES = {"rule": "cpu_planes", "block": [4, 4], "step": [2, 8], "vectorize": 4}
 GENERAL = {"rule": "cpu_general"}
+ATTENTION = {"rule": "cpu_attention", "block": [16, 32]}
 CHANGES = [
     ("matmul_f32", CONTRACTION, "block", [64, 32]),
     ("matmul_f32", CONTRACTION, "step", [4, 8]),
@@ -50,6 +51,12 @@ CHANGES = [
     ("matmul_f32", PANELS, "prefetch", "a"),
     ("matmul_f32", PANELS, "parallel", True),
     ("matmul_f16_bias_silu", PANELS, "inline_exp", True),
+    ("attention", ATTENTION, "along", "keys"),
+    ("attention", ATTENTION, "block", [16, 16]),
+    ("attention", ATTENTION, "step", [2, 8]),
+    ("attention", ATTENTION, "vectorize", 8),
+    ("attention", ATTENTION | {"along": "keys"}, "prefetch", True),
+    ("attention", ATTENTION, "parallel", True),
     ("convolution", PLANES, "block", [8, 3]),
     ("convolution", PLANES, "step", [4, 8]),
     ("convolution", PLANES, "vectorize", 8),

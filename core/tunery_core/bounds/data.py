@@ -7,8 +7,11 @@ from typing import Any
 
 from tvm import ir, s_tir, tirx
 
-from tunery_core.ir import find, loads, scalars
+from tunery_core.ir import call_name, find, loads, scalars
 from tunery_core.nodes import PrimFunc, Var
+
+# A GPU rule's own function, which no script can call. Whatever the data, the rule keeps its value in bounds.
+CLAMPED = "clamped"
 
 
 class DataFlow:
@@ -19,7 +22,7 @@ class DataFlow:
         self._made_of: dict[Var, list[Any]] = {}
         for node in find(func.body, (tirx.Bind, tirx.For, s_tir.SBlockRealize)):
             if isinstance(node, tirx.Bind):
-                self._made_of[node.var] = [node.value]
+                self._made_of[node.var] = [] if _is_clamped(node.value) else [node.value]
             elif isinstance(node, tirx.For):
                 self._made_of[node.loop_var] = [node.min, node.extent]
             else:
@@ -70,6 +73,10 @@ class DataFlow:
                 cause = node.condition if isinstance(node, tirx.IfThenElse) else node.value
                 stored.setdefault(self.whole(store.buffer), []).append(cause)
         return stored
+
+
+def _is_clamped(value: Any) -> bool:
+    return call_name(value) == "func_call" and value.args[0].value == f"tunery_{CLAMPED}"
 
 
 def listed(positions: list[int]) -> str:

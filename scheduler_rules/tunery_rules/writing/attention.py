@@ -1,33 +1,19 @@
 """What the attention rules of every back end write alike."""
 
 import math
-from dataclasses import dataclass
 
 from tvm import tirx
 
 from tunery_core.evaluate import Undecidable, evaluate
 from tunery_core.ir import replaced, substitute
-from tunery_core.nodes import Expr, Var
+from tunery_core.nodes import Expr
 from tunery_rules.analysis.attention import MIXED, TOTAL, Attention, whole_attention
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.analysis.masks import VANISHING
 from tunery_rules.hints import NotApplicable, require_normal_form
-from tunery_rules.writing.code import Code, ceil_div, extent_of, integer, point_of
+from tunery_rules.writing.code import extent_of, integer, point_of
 
 _SAMPLES = 16
-
-
-@dataclass(frozen=True, eq=False)
-class KeyTiles:
-    """The tiles that some of a block's queries see: at least one. All of them see the keys of `clear`."""
-
-    length: int
-    first: Expr
-    count: Expr
-    clear: tuple[Expr, Expr]
-
-    def is_clear(self, tile: Expr) -> Expr:
-        return tirx.And(self.clear[0] <= tile * self.length, (tile + 1) * self.length <= self.clear[1])
 
 
 def only_attention(analysis: Analysis) -> Attention:
@@ -36,23 +22,6 @@ def only_attention(analysis: Analysis) -> Attention:
     if (attention := whole_attention(analysis)) is None:
         raise NotApplicable("it takes a product, a softmax along its rows and a second product, and no more")
     return attention
-
-
-def key_tiles(
-    code: Code, attention: Attention, batch: dict[Var, Expr], number: Expr, block: tuple[int, int]
-) -> KeyTiles:
-    """For tile `number` of the queries."""
-    keys, length = attention.key.declared, block[1]
-    tiles = code.simplify(ceil_div(keys, length))
-    if not attention.mask.limits:
-        return KeyTiles(length, integer(0), tiles, (integer(0), keys))
-    start, stop = substitute(seen_keys(attention, number, block[0], by_all=False), batch)
-    first = code.named("first", tirx.min(start // length, tiles - 1), tiles)
-    count = code.named("count", tirx.max((stop - 1) // length - first, 0), tiles) + 1
-    start, stop = substitute(seen_keys(attention, number, block[0], by_all=True), batch)
-    return KeyTiles(
-        length, first, count, (code.named("start", start, keys + 1), code.named("stop", stop, keys + 1))
-    )
 
 
 def mean_tiles(attention: Attention, block: tuple[int, int]) -> float:

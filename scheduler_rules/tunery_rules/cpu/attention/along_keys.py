@@ -50,7 +50,7 @@ class _Recipe:
             length = task.length(task.number, self._rows, first)
             self._multiply_keys(first, ceil_div(length, self._vector))
             with task.loop("row", self._rows) as row:
-                self._weigh(row, first, ceil_div(length, self._vector))
+                self._weigh(row, first, length)
             self._multiply_values(first, length)
         total = task.array("total", 2, "float32")
         with task.loop("row", task.rows) as row:
@@ -97,18 +97,21 @@ class _Recipe:
                 dot = functools.reduce(operator.add, (square[part * side + lane] for part in range(side)))
                 task.store(self._scores, row * self._keys + keys * side + lane, dot)
 
-    def _weigh(self, row: Expr, first: Expr, vectors: Expr) -> None:
+    def _weigh(self, row: Expr, first: Expr, length: Expr) -> None:
+        vectors = ceil_div(length, self._vector)
         task, side, scores, own = self._task, self._vector, self._scores, row * self._keys
         tops, top = task.array("tops", side, "float32"), task.array("top", 1, "float32")
         with task.vectorized(side) as lane:
             task.store(tops, lane, task.maxima[row])
         for score in task.scores(task.number, self._rows, first, vectors * side):
-            with task.loop("keys", vectors) as keys:
-                with task.vectorized(side) as lane:
-                    key = keys * side + lane
-                    task.store(scores, own + key, score(row, first + key, scores[own + key]))
-                with task.vectorized(side) as lane:
-                    task.store(tops, lane, larger(scores[own + keys * side + lane], tops[lane]))
+            with task.loop("keys", vectors) as keys, task.vectorized(side) as lane:
+                key = keys * side + lane
+                task.store(scores, own + key, score(row, first + key, scores[own + key]))
+        # The last vector may reach past the keys.
+        with task.loop("key", vectors * side - length) as key:
+            task.store(scores, own + length + key, tirx.const(-math.inf, "float32"))
+        with task.loop("keys", vectors) as keys, task.vectorized(side) as lane:
+            task.store(tops, lane, larger(scores[own + keys * side + lane], tops[lane]))
         task.store(top, 0, tops[0])
         with task.unrolled("lane", side) as lane:
             task.store(top, 0, larger(tops[lane], top[0]))

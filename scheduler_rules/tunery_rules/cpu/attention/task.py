@@ -121,10 +121,8 @@ class Task(Tasks):
             return substitute(_in_vectors(attention.mask.within), self.point(row) | {keys.var: key, DOT: dot})
 
         def on_edge(row: Expr, key: Expr, dot: Expr) -> Expr:
-            is_inside = self.undecided([key < keys.declared] * (self.hint.along == "keys"))
-            place = tirx.min(key, keys.declared - 1) if is_inside else key
-            score = substitute(_in_vectors(attention.score), self.point(row) | {keys.var: place, DOT: dot})
-            return tirx.Select(is_inside[0], score, tirx.const(-math.inf, "float32")) if is_inside else score
+            place = tirx.min(key, keys.declared - 1) if self.hint.along == "keys" else key
+            return substitute(_in_vectors(attention.score), self.point(row) | {keys.var: place, DOT: dot})
 
         clear = self.undecided([start <= first, first + length <= stop])
         with self.when(*clear):

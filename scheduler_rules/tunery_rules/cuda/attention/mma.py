@@ -160,6 +160,9 @@ class _Kernel:
         stage(
             self._code, self._place, matrix, threads, own, width, *to, use_async=True, by_rows=matrix.by_rows
         )
+        # TVM can't tell the tiles apart, and in a saved library it can't add a barrier of its own.
+        if not matrix.is_async(tiling.dtype):
+            self._code.barrier()
 
     def _load(self, name: str, turn: Expr, own: Expr, k: Expr, to: Expr, along_k: bool) -> None:
         """A square whose rows or columns begin at `own`, at `k` of what is summed over."""

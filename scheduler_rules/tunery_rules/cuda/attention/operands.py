@@ -39,6 +39,10 @@ class Matrix:
         """Is it contiguous along the width?"""
         return self.operand.along_k
 
+    def is_async(self, dtype: str) -> bool:
+        """Can `cp.async` fill a tile of this dtype?"""
+        return dtype == dtype_of(self.operand.value) and bool(self.async_lanes)
+
     @functools.cached_property
     def async_lanes(self) -> int:
         """The elements that one `cp.async` moves; 0 if none can."""
@@ -94,7 +98,7 @@ def stage(
     """Copies a tile, with zeros past its edges. `indices` takes a row and a column of it."""
     dtype, across = dtype_of(tile), Side((matrix.width,), integer(0), width)
     sides = (own, across) if matrix.by_rows else (across, own)
-    is_async = use_async and dtype == dtype_of(matrix.operand.value) and bool(matrix.async_lanes)
+    is_async = use_async and matrix.is_async(dtype)
     widest = min(most_lanes(sides[1].axes[-1:]), VECTOR_BYTES // itemsize(matrix.operand.value), 8)
     points = spread(code, *threads, *sides, matrix.async_lanes if is_async else min(widest, sides[1].length))
     copy, turned = (
@@ -105,7 +109,7 @@ def stage(
     if is_async and not turned:
         found = guarded_load(matrix.operand.value)
         gathered = found is not None and bool(loads([*found[0].indices, *found[1]]))
-        copy_async(code, copy, tile, at, gathered or place.is_from_data)
+        copy_async(code, copy, tile, at, gathered)
     else:
         copy.start().finish(tile, at, not turned)
 

@@ -5,17 +5,32 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from tunery_core.bounds.data import CLAMPED
 from tunery_core.devices import Gpu
-from tunery_core.ir import constant, itemsize, loads
+from tunery_core.ir import constant, itemsize, loads, substitute
 from tunery_core.nodes import Expr, Var
 from tunery_rules.analysis.attention import Attention
 from tunery_rules.cuda.tensor.hints import Rasterization
 from tunery_rules.cuda.tensor.place import walk
+from tunery_rules.cuda.tensor.ptx import function
 from tunery_rules.cuda.thread_slice import Span
-from tunery_rules.writing.attention import KeyTiles, key_tiles
+from tunery_rules.writing.attention import seen_keys
 from tunery_rules.writing.code import Code, ceil_div, extent_of, integer, point_of
 
 _WIDEST_PANEL = 64
+
+
+@dataclass(frozen=True, eq=False)
+class KeyTiles:
+    """The tiles that some of a block's queries see: at least one. All of them see the keys of `clear`."""
+
+    length: int
+    first: Expr
+    count: Expr
+    clear: tuple[Expr, Expr]
+
+    def is_clear(self, tile: Expr) -> Expr:
+        return tirx.And(self.clear[0] <= tile * self.length, (tile + 1) * self.length <= self.clear[1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,11 +47,6 @@ class Place:
     @property
     def first_row(self) -> Expr:
         return self.number * self.block[0]
-
-    @property
-    def is_from_data(self) -> bool:
-        """Does its range of keys depend on the call's data?"""
-        return any(loads([limit.least, limit.most]) for limit in self.attention.mask.limits)
 
     def point(self, row: Expr) -> dict[Var, Expr]:
         """Of one of the block's rows. Those past the end repeat the last."""
@@ -68,7 +78,7 @@ def tile_at(code: Code, attention: Attention, gpu: Gpu, rows: int, tile: Expr) -
 
 
 def place_at(code: Code, attention: Attention, block: tuple[int, int], batch: Expr, number: Expr) -> Place:
-    keys = key_tiles(code, attention, point_of(attention.batch, batch), number, block)
+    keys = _key_tiles(code, attention, point_of(attention.batch, batch), number, block)
     return Place(attention, block, batch, Span(code, attention.batch, batch), number, keys)
 
 
@@ -85,3 +95,26 @@ def bind_place(
     first = code.named("own_first", place.keys.first + start, most)
     count = code.simplify(stop - start)
     return place, part, first, count if constant(count) else code.named("own_count", count, most)
+
+
+def _key_tiles(
+    code: Code, attention: Attention, batch: dict[Var, Expr], number: Expr, block: tuple[int, int]
+) -> KeyTiles:
+    """For tile `number` of the queries."""
+    keys, length = attention.key.declared, block[1]
+    tiles = code.simplify(ceil_div(keys, length))
+    if not attention.mask.limits:
+        return KeyTiles(length, integer(0), tiles, (integer(0), keys))
+    start, stop = substitute(seen_keys(attention, number, block[0], by_all=False), batch)
+    first = code.named("first", _clamped(tirx.min(start // length, tiles - 1)), tiles)
+    count = code.named("count", _clamped(tirx.max((stop - 1) // length - first, 0)), tiles) + 1
+    ends = substitute(seen_keys(attention, number, block[0], by_all=True), batch)
+    start, stop = (code.named("end", end, keys + 1) for end in ends)
+    return KeyTiles(length, first, count, (start, stop))
+
+
+def _clamped(place: Expr) -> Expr:
+    """A place among the keys needs no check of its own, even if it comes from a length in the data."""
+    return (
+        function(f"{CLAMPED}(int place)", "return place;", place, returns="int32") if loads(place) else place
+    )

@@ -110,6 +110,8 @@ def kernels(attention: Attention, device: Device, hint: PlainHint, views: dict[V
         _dots(code, softmax, tiles[0], tiles[1], tiling.depth)
         softmax.weigh(place, first + round_)
         softmax.rescale()
+        # TVM can't tell the pool's tiles apart, and in a saved library it can't add a barrier of its own.
+        code.barrier()
         with code.grid(row=layout.rows, key=layout.keys) as (row, key):
             code.store(tiles[3], [layout.row(row), layout.place(key)], softmax.score(row, key))
         code.barrier()

@@ -175,9 +175,12 @@ class OnlineSoftmax:
                     key = tile * place.block[1] + offset + self.layout.place(number)
                     point = place.point(self.layout.row(row)) | {DOT: self.score(row, number)}
                     value = substitute(score, point | {keys.var: tirx.min(key, keys.declared - 1)})
+                    slot = self.layout.slot(row, number, self.layout.keys)
+                    code.store(self.scores, slot, value)
+                    # Apart, or TVM would take this test to make the key's clamp idle.
                     if score is attention.score and (keys.symbolic or keys.extent % place.block[1]):
-                        value = tirx.Select(key < keys.declared, value, _f32(-math.inf))
-                    code.store(self.scores, self.layout.slot(row, number, self.layout.keys), value)
+                        kept = tirx.Select(key < keys.declared, self.scores[slot], _f32(-math.inf))
+                        code.store(self.scores, slot, kept)
 
         clear = code.undecided([place.keys.is_clear(tile)])
         with code.when(*clear):
