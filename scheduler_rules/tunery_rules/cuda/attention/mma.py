@@ -161,7 +161,7 @@ class _Kernel:
             self._code, self._place, matrix, threads, own, width, *to, use_async=True, by_rows=matrix.by_rows
         )
         # TVM can't tell the tiles apart, and in a saved library it can't add a barrier of its own.
-        if not matrix.is_async(tiling.dtype):
+        if not all(x.is_async(tiling.dtype) for x in (matrix, *matrices_of(tiling.attention)[1:])):
             self._code.barrier()
 
     def _load(self, name: str, turn: Expr, own: Expr, k: Expr, to: Expr, along_k: bool) -> None:
