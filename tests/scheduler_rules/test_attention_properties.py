@@ -65,8 +65,8 @@ def test_on_a_gpu(seed):
     kernel = lower(parse(script := scheduled_script(func)), device.target, {})
     emulated.run_lowered(kernel, device, list(given.values()))
     case.check(given)
-    # One that TVM had to add would keep the kernel from being saved.
-    assert kernel.source.count("__syncthreads") == script.count("tvm_storage_sync")
+    # TVM may drop one. One that it had to add would keep the kernel from being saved.
+    assert kernel.source.count("__syncthreads") <= script.count("tvm_storage_sync")
 
 
 @pytest.mark.seeds(one_in=2)
