@@ -10,7 +10,14 @@ from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.attention import Attention
 from tunery_rules.cuda.attention.hints import MmaHint
 from tunery_rules.cuda.attention.merge import conclude, merging_kernels, partials_of
-from tunery_rules.cuda.attention.operands import load_queries, matrices_of, round_weights, stage, tensor_dtype
+from tunery_rules.cuda.attention.operands import (
+    Matrix,
+    load_queries,
+    matrices_of,
+    round_weights,
+    stage,
+    tensor_dtype,
+)
 from tunery_rules.cuda.attention.place import bind_place
 from tunery_rules.cuda.attention.softmax import Layout, OnlineSoftmax, Partials
 from tunery_rules.cuda.tensor import ptx
@@ -118,6 +125,7 @@ class _Kernel:
         if hint.stage_queries:
             self._stage("q", Side(tiling.attention.rows, place.number, hint.block[0]), integer(0))
         with code.loop("round", ahead) as round_:
+            self._separate()
             self._start(round_)
         if not hint.stage_queries:
             load_queries(
@@ -160,8 +168,12 @@ class _Kernel:
         stage(
             self._code, self._place, matrix, threads, own, width, *to, use_async=True, by_rows=matrix.by_rows
         )
-        # TVM can't tell the tiles apart, and in a saved library it can't add a barrier of its own.
-        if not all(x.is_async(tiling.dtype) for x in (matrix, *matrices_of(tiling.attention)[1:])):
+        self._separate(matrix)
+
+    def _separate(self, *others: Matrix) -> None:
+        """TVM can't tell plain stores' tiles apart, and in a saved library it can't add a barrier itself."""
+        matrices = (*matrices_of(self._tiling.attention)[1:], *others)
+        if not all(matrix.is_async(self._tiling.dtype) for matrix in matrices):
             self._code.barrier()
 
     def _load(self, name: str, turn: Expr, own: Expr, k: Expr, to: Expr, along_k: bool) -> None:
