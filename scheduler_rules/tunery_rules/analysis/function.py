@@ -94,7 +94,8 @@ class Analysis:
     def part(self, blocks: Iterable[Operation]) -> "Analysis":
         """As a group whose results are what any other block reads."""
         own = set(blocks)
-        needed = (block for block in own if not own.issuperset(self.consumers(block)))
+        # An epilogue stores its last result even if nothing reads that.
+        needed = (b for b in own if not (readers := self.consumers(b)) or not own.issuperset(readers))
         return self.group(own, [buffer for block in needed for buffer in block.written])
 
     def _others(self, block: Operation | None, found: Iterable[Operation]) -> list[Operation]:
