@@ -59,7 +59,7 @@ def test_the_example_is_tuned_once_and_its_library_runs_without_tunery(tmp_path,
 def test_a_tuned_encoder_matches_onnx_runtime(tmp_path):
     path = encoder(tmp_path / "a model.onnx")
     done = tune(path, "--shape", "batch=1,tokens=6", "--target", "cpu", "--trials", 1, "--output", tmp_path)
-    assert done.exit_code == 0 and "9 of 9 kernels scheduled" in done.stdout
+    assert done.exit_code == 0 and "7 of 7 kernels scheduled" in done.stdout
     ids, mask = np.array([[[3, 49, -2, 0, 7, 7]], [[1, 1, 1, 1, 0, 0]]])
     (expected,) = onnx_runtime(path, ids=ids, mask=mask)
     assert_allclose(run_without_tunery(tmp_path, ids, mask), expected, atol=1e-5)
