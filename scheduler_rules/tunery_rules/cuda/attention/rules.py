@@ -46,7 +46,9 @@ def _fitting(lengths: Iterable[int], extent: int) -> list[int]:
 
 def _propose_plain(attention: Attention, device: Device) -> Iterator[PlainHint]:
     _, rows, keys, _, _ = attention.extents
-    for block in itertools.product(_fitting((4, 8, 16, 32, 64), rows), _fitting((16, 32, 64), keys)):
+    # 4 queries take 32 keys at a time, which a small card can't hold of a wide head.
+    heights = _fitting((4, 8, 16, 32, 64), max(rows, 8))
+    for block in itertools.product(heights, _fitting((16, 32, 64), keys)):
         peers = 32 if block[0] == 4 else 16
         yield from PlainHint.each(
             block=[(block[0], max(block[1], peers))],
