@@ -110,10 +110,11 @@ def checked(
 def as_argument(given: Any) -> Any:
     """An array as a TVM tensor of the same memory, and a number as Python's own."""
     if isinstance(given, np.ndarray):
-        if given.dtype.name == "bfloat16":
+        if _is_foreign(given):
             from tvm.runtime import Tensor
 
-            return Tensor._create_view(as_argument(given.view(np.uint16)), given.shape, "bfloat16")
+            bits = as_argument(given.view(f"u{given.itemsize}"))
+            return Tensor._create_view(bits, given.shape, given.dtype.name)
         # Left to ask for itself, TVM asks for a version of DLPack that can't carry a read-only array.
         return tvm_ffi.from_dlpack(given.__dlpack__(max_version=(1, 0)))
     if hasattr(given, "__dlpack__"):
@@ -124,9 +125,14 @@ def as_argument(given: Any) -> Any:
     return number
 
 
+def _is_foreign(array: Any) -> bool:
+    """NumPy's DLPack knows none of these."""
+    return array.dtype.name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+
+
 def _needs_help(given: Any) -> bool:
     if isinstance(given, np.ndarray):
-        return not given.flags.writeable or given.dtype.name == "bfloat16"
+        return not given.flags.writeable or _is_foreign(given)
     return isinstance(given, np.generic) and not isinstance(given, np.number)
 
 

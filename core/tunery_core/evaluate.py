@@ -62,7 +62,7 @@ def _no_data(load: Expr) -> Any:
 def evaluate(expr: Expr, values: Mapping[Var, Any], load: Callable[[Expr], Any] = _no_data) -> Any:
     def typed(value: Any, node: Expr) -> Any:
         dtype = dtype_of(node)
-        if dtype == "bfloat16":
+        if dtype.startswith(("bfloat16", "float8")):
             raise Undecidable
         return np.asarray(value).astype(dtype if is_float(dtype) or dtype == "bool" else np.int64)
 

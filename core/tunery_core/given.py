@@ -13,6 +13,9 @@ from tunery_core.tensors import Array
 
 # What the header of each array in a file may take.
 _HEADER_BYTES = 1024
+# NumPy saves these as bytes of no type, and float8_e5m2 under a name that it can't read back.
+_UNTYPED = {np.dtype("V2"): "bfloat16", np.dtype("V1"): "float8_e4m3fn"}
+_E5M2, _FIRST_FIELD_BYTES = b"'descr': '<f1'", 32
 
 
 def check_size(size: int) -> None:
@@ -21,20 +24,23 @@ def check_size(size: int) -> None:
 
 
 def arrays_in(file: IO[bytes]) -> dict[str, Array]:
-    """NumPy saves a bfloat16 as two bytes of no type."""
     try:
         with zipfile.ZipFile(file) as archive:
             check_size(sum(max(0, member.file_size - _HEADER_BYTES) for member in archive.infolist()))
-            arrays = {
-                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
-                for name in archive.namelist()
-            }
+            arrays = {name.removesuffix(".npy"): _array(archive.read(name)) for name in archive.namelist()}
     except TooLarge:
         raise
     except Exception as error:
         raise BadInput(f"the inputs are not a file of arrays from `numpy.savez`: {error}") from None
     check_size(sum(array.nbytes for array in arrays.values()))
-    return {name: array.view("bfloat16") if array.dtype == "V2" else array for name, array in arrays.items()}
+    return arrays
+
+
+def _array(saved: bytes) -> Array:
+    is_e5m2 = _E5M2 in saved[:_FIRST_FIELD_BYTES]
+    readable = saved.replace(_E5M2, b"'descr': '|V1'", 1) if is_e5m2 else saved
+    array: Array = np.lib.format.read_array(io.BytesIO(readable), allow_pickle=False)
+    return array.view("float8_e5m2" if is_e5m2 else _UNTYPED.get(array.dtype, array.dtype))
 
 
 def as_file(arrays: Mapping[str, Array]) -> bytes:

@@ -1,4 +1,4 @@
-"""NumPy arrays, and TVM tensors of them without a copy. With this imported, NumPy knows "bfloat16"."""
+"""NumPy arrays, and TVM tensors of them with no copy. With this imported, NumPy knows ml_dtypes' names."""
 
 import functools
 from typing import Any
@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Argument = Array | int | float
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+# NumPy's DLPack knows none of these.
+_FOREIGN = tuple(map(np.dtype, (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)))
 
 
 def as_tensor(array: Array) -> Any:
-    # NumPy's DLPack knows no bfloat16.
-    if array.dtype == _BFLOAT16:
-        return as_tensor(array.view(np.uint16))._create_view(array.shape, "bfloat16")
+    if array.dtype in _FOREIGN:
+        return as_tensor(array.view(f"u{array.itemsize}"))._create_view(array.shape, array.dtype.name)
     # Left to ask for itself, TVM asks for a version of DLPack that can't carry a read-only array.
     return _ffi().from_dlpack(array.__dlpack__(max_version=(1, 0)))
 

@@ -5,6 +5,8 @@ from tunery_core.devices import EMULATED
 from tunery_core.wire import Result, Workload
 from tunery_db.records import Slot
 
+_FROM_ML_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+
 
 def snippet(
     workload: Workload, slot: Slot, best: Result, profile: Profile | None, server: str, token: bool
@@ -14,7 +16,7 @@ def snippet(
     options |= {"emulate": slot.device.endswith(EMULATED), "pack": slot.pack}
     keywords = ", ".join(f"{name}={value!r}" for name, value in options.items() if value)
     parameters = profile.parameters if profile and best.verified_on else []
-    narrow = any(parameter.dtype == "bfloat16" for parameter in parameters)
+    narrow = any(parameter.dtype in _FROM_ML_DTYPES for parameter in parameters)
     imports = (
         ["import os"] * token + ["import ml_dtypes"] * narrow + ["import numpy as np"] * bool(parameters)
     )
@@ -45,5 +47,5 @@ def _argument(parameter: Parameter) -> str:
         return repr(
             parameter.size if parameter.size is not None else 1.0 if "float" in parameter.dtype else 1
         )
-    dtype = "ml_dtypes.bfloat16" if parameter.dtype == "bfloat16" else repr(parameter.dtype)
+    dtype = f"ml_dtypes.{parameter.dtype}" if parameter.dtype in _FROM_ML_DTYPES else repr(parameter.dtype)
     return f"np.zeros({parameter.shape!r}, {dtype})" + "  # written in place" * parameter.written

@@ -57,7 +57,7 @@ def write_library(result: Result, verified: Verified, path: Path) -> str:
     _, finish_host, _ = tirx.get_tir_pipeline("s_tir")
     host = _host_function(whole).with_attr({"global_symbol": UNCHECKED, "target": target})
     packed = tirx.transform.MakePackedAPI()(ir.IRModule({UNCHECKED: host}))
-    stored = tirx.transform.BF16StorageLegalize()(packed)
+    stored = tirx.transform.FP8StorageLegalize()(tirx.transform.BF16StorageLegalize()(packed))
     (function,) = stored.functions.values()
     kept = _with_workspaces_kept(function)
     launches = codegen_build(finish_host()(ir.IRModule({UNCHECKED: kept})), target.host)

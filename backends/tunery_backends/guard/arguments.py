@@ -22,7 +22,8 @@ from tunery_core.nodes import Expr, Stmt, Var
 
 # As DLPack numbers them.
 _DEVICE_TYPES = {"cpu": 1, "cuda": 2}
-_DTYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_DTYPE_CODES = {0: "int%lld", 1: "uint%lld", 2: "float%lld", 4: "bfloat%lld", 5: "complex%lld", 6: "bool"}
+_DTYPE_CODES |= {10: "float8_e4m3fn", 12: "float8_e5m2"}
 # A tensor that TVM owns has its DLTensor after the object's header.
 _OBJECT_HEADER_BYTES = 24
 _ANY_BYTES, _DLTENSOR_BYTES = 16, 48
@@ -239,9 +240,7 @@ class Arguments:
         )
         wrong = f"{name} has the wrong dtype: it must be {wanted}"
         told = [
-            when(
-                code == number, raising("TypeError", f"{wrong}, not {word}" + "%lld" * (word != "bool"), bits)
-            )
+            when(code == number, raising("TypeError", f"{wrong}, not {word}", bits))
             for number, word in _DTYPE_CODES.items()
         ]
         differs = tirx.Or(tirx.Or(code != wanted.type_code, bits != wanted.bits), lanes != 1)

@@ -5,6 +5,7 @@ import numpy as np
 from tvm import ir, tirx
 
 from tunery_core.extremes import is_nan, is_number, with_maxima, with_nan_in_argmaxes, with_nan_in_comparisons
+from tunery_core.float8 import with_float8_as_bytes
 from tunery_core.halves import HALVES, in_float32, remainder_in_float32
 from tunery_core.ir import call_name, dtype_of, find, rewrite
 from tunery_core.names import held
@@ -28,7 +29,7 @@ def with_true_arithmetic(func: PrimFunc) -> PrimFunc:
     body = rewrite(rewrite(body, tirx.FloatImm, _constant), ir.Call, _call)
     body = rewrite(rewrite(body, tirx.Mod, remainder_in_float32), (tirx.Add, tirx.Sub, tirx.Mul), _wrapping)
     body = without_bfloat16_names(rewrite(body, tirx.Cast, _cast))
-    return func if body.same_as(func.body) else func.with_body(body)
+    return with_float8_as_bytes(func if body.same_as(func.body) else func.with_body(body))
 
 
 def _extreme(node: Expr) -> Expr:

@@ -8,6 +8,7 @@ from tvm import ir, tirx
 from tunery_core.cuda.accumulation import with_cuda_fma, with_thread_reductions_lowered
 from tunery_core.cuda.unpacking import unpacked_in_pairs
 from tunery_core.extremes import beats, is_number, with_maxima, with_nan_in_argmaxes, with_nan_in_comparisons
+from tunery_core.float8 import has_float8
 from tunery_core.halves import HALVES, in_float32, remainder_in_float32
 from tunery_core.ir import call_name, dtype_of, find, rewrite, scalars
 from tunery_core.nodes import Expr, PrimFunc, Stmt
@@ -63,13 +64,17 @@ def _call(call: Expr) -> Expr:
 
 
 def _loop(loop: Stmt) -> Stmt:
-    """A vector of bools is loaded and stored as if each had two bytes, and no vector can be negated."""
+    """A vector of bools is loaded and stored as if each had two bytes, and no vector can be negated.
+
+    The casts of 8-bit floats work on words, of which a vector holds too few.
+    """
     if loop.kind != tirx.ForKind.VECTORIZED:
         return loop
     buffers = [load.source for load in find(loop.body, ir.TensorLoad)]
     buffers += [store.buffer for store in find(loop.body, tirx.BufferStore)]
     negated = scalars(find(loop.body, (tirx.Not, tirx.BitwiseNot)))
-    if "bool" not in map(dtype_of, buffers) and loop.loop_var not in set(negated):
+    converts = any(has_float8(cast) for cast in find(loop.body, tirx.Cast))
+    if "bool" not in map(dtype_of, buffers) and loop.loop_var not in set(negated) and not converts:
         return loop
     return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.UNROLLED, loop.body)
 

@@ -29,6 +29,7 @@ from tunery_core.cuda.signature import with_wide_scalars, with_workspaces_as_par
 from tunery_core.cuda.unpacking import with_definitions
 from tunery_core.errors import Error
 from tunery_core.evaluate import evaluate
+from tunery_core.float8 import with_float8_as_bytes
 from tunery_core.gpus import arch_of
 from tunery_core.ir import call_name, dtype_of, find, scalars, statements
 from tunery_core.names import with_large_names_held
@@ -66,7 +67,7 @@ def lower(func: PrimFunc, target: Json, pass_config: Json, *, explicit_fma: bool
     lacks_bfloat16 = arch_of(target) < BFLOAT16_ARCH
     stands_in = lacks_bfloat16 and any(str(kind.dtype) == "bfloat16" for kind in find(func, ir.PrimType))
     device = tvm.target.Target(target | {"arch": f"sm_{BFLOAT16_ARCH}"} if stands_in else target, host="llvm")
-    ready = mended(func, arch_of(target) if explicit_fma else None)
+    ready = mended(func, arch_of(target) if explicit_fma else None, same_signature=False)
     whole = with_workspaces_as_parameters(with_wide_scalars(ready))
     pipeline, _, finish_device = tirx.get_tir_pipeline("s_tir")
     with lowering_context(func, pass_config), source_only():
@@ -87,9 +88,10 @@ def lower(func: PrimFunc, target: Json, pass_config: Json, *, explicit_fma: bool
     )
 
 
-def mended(func: PrimFunc, arch: int | None) -> PrimFunc:
+def mended(func: PrimFunc, arch: int | None, *, same_signature: bool = True) -> PrimFunc:
     """What TVM is given to lower, alone or in a model. With an `arch`, sums of products are fused."""
     func = with_large_names_held(before_lowering(with_safe_quotients(with_index_checks(func, on_gpu=True))))
+    func = with_float8_as_bytes(func, same_signature=same_signature)
     return func if arch is None else with_fused_accumulations(func, arch)
 
 

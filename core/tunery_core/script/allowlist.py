@@ -10,6 +10,8 @@ DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "bfloat16", "float32", "float64"),
 )
+# Arrays may hold these, and casts may take or give them. They have no arithmetic.
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 MATH = (
     *("exp", "exp2", "exp10", "log", "log2", "log10", "log1p", "sigmoid", "erf", "sqrt", "rsqrt", "pow"),
     *("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh"),
@@ -18,6 +20,7 @@ MATH = (
 )
 CALLABLE = {
     *DTYPES,
+    *FLOAT8,
     *MATH,
     *("Buffer", "match_buffer", "alloc_buffer", "sblock_alloc_buffer", "var", "meta_var"),
     *("grid", "serial", "sblock", "init", "where", "evaluate"),
@@ -110,7 +113,7 @@ class _Checker:
                 raise BadInput(f"{self.namespace}.{member} is a statement, and has no value", line)
             case ast.Call():
                 self._call(node, line)
-            case ast.Attribute() if _member(node, self.namespace) in (*DTYPES, "handle", "let"):
+            case ast.Attribute() if _member(node, self.namespace) in (*DTYPES, *FLOAT8, "handle", "let"):
                 pass
             case ast.Attribute(value=ast.Name() as buffer, attr="shape", ctx=ast.Load()):
                 self.check(buffer, line)

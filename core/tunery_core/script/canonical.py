@@ -12,6 +12,7 @@ from tvm import ir, s_tir, tirx
 from tunery_core.errors import BadInput
 from tunery_core.ir import accesses, find, is_constant, line_of, loads, statements, substitute, symbols
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
+from tunery_core.script.allowlist import FLOAT8
 from tunery_core.script.expressions import Expressions, checked_dtype
 
 _AXES = {0: "spatial", 2: "reduce", 3: "scan", 4: "opaque"}
@@ -52,7 +53,9 @@ class _Printer:
             if not tirx.is_buffer_var(param):
                 if not isinstance(param.ty, ir.PrimType):
                     raise BadInput(f"the parameter {param.name} is never matched to a buffer", line_of(param))
-                parameters.append(f"{name}: T.{checked_dtype(param)}")
+                if (dtype := checked_dtype(param)) in FLOAT8:
+                    raise BadInput(f"only an array can be {dtype}; make {param.name} float32", line_of(param))
+                parameters.append(f"{name}: T.{dtype}")
             elif all(isinstance(extent, tirx.IntImm) for extent in param.shape):
                 parameters.append(f"{name}: T.Buffer({self.buffer_type(param)})")
             else:

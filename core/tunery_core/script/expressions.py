@@ -11,7 +11,7 @@ from tunery_core.errors import BadInput
 from tunery_core.evaluate import size_of
 from tunery_core.ir import buffers, call_name, dtype_of, find, is_float, line_of, scalars
 from tunery_core.nodes import Expr, PrimFunc, Var
-from tunery_core.script.allowlist import DTYPES, MATH
+from tunery_core.script.allowlist import DTYPES, FLOAT8, MATH
 
 # Python's precedence, loosest first.
 _INFIX = {
@@ -42,9 +42,16 @@ _INT32_MAX = 2**31 - 1
 
 
 def checked_dtype(node: Expr) -> str:
-    if (dtype := dtype_of(node)) not in DTYPES:
-        raise BadInput(f"the dtype {dtype} is not supported; use one of {', '.join(DTYPES)}", line_of(node))
+    if (dtype := dtype_of(node)) not in (known := (*DTYPES, *FLOAT8)):
+        raise BadInput(f"the dtype {dtype} is not supported; use one of {', '.join(known)}", line_of(node))
     return dtype
+
+
+def _refuse_float8_arithmetic(expr: Expr) -> None:
+    is_function = call_name(expr) not in (None, "if_then_else", "reinterpret")
+    operands = expr.args if is_function else [expr.a] if hasattr(expr, "a") else []
+    if dtype := next((dtype_of(operand) for operand in operands if dtype_of(operand) in FLOAT8), None):
+        raise BadInput(f"{dtype} has no arithmetic; cast it to a wider float first", line_of(expr))
 
 
 class Expressions:
@@ -138,6 +145,7 @@ class Expressions:
         return isinstance(expr, tirx.Min | tirx.Max) or ends[1].min_value > 0
 
     def _print(self, expr: Expr, narrow: bool) -> tuple[str, int]:
+        _refuse_float8_arithmetic(expr)
         if isinstance(expr, tirx.IntImm | tirx.FloatImm):
             return _constant(expr, "int32" if narrow else checked_dtype(expr)), _ATOM
         if narrow and isinstance(expr, tirx.Cast):

@@ -99,6 +99,11 @@ def narrowest(value: Expr) -> Expr:
 
 
 def holds(wide: str, narrow: str) -> bool:
+    # NumPy would let an 8-bit float hold any byte, and no 16-bit float hold an 8-bit one.
+    if wide.startswith("float8"):
+        return narrow in (wide, "bool")
+    if narrow.startswith("float8"):
+        return is_float(wide)
     return bool(np.can_cast(numpy_dtype(narrow), numpy_dtype(wide)))
 
 

@@ -113,7 +113,8 @@ def _hazardous(recipe: Recipe, kind: InputKind, arguments: list[Argument]) -> li
     # Each term undoes the one before it, along every axis. Terms that are two apart soon overflow.
     for array in reals[1:]:
         array[...] = 1
-    large = 2.0 ** (15 if kind == "cancelling" else ml_dtypes.finfo(reals[0].dtype).maxexp * 5 // 8)
+    overflow = ml_dtypes.finfo(reals[0].dtype).maxexp
+    large = 2.0 ** (min(15, overflow - 1) if kind == "cancelling" else overflow * 5 // 8)
     axes: tuple[Array, ...] = np.indices(reals[0].shape, sparse=True)
     odd = functools.reduce(np.bitwise_xor, (axis % 2 == 1 for axis in axes), np.array(False))
     reals[0][...] = large
@@ -158,7 +159,7 @@ def _reals(rng: np.random.Generator, shape: tuple[int, ...], kind: InputKind, dt
     if kind == "fractional":
         return _drawn(rng, shape, dtype, lambda n: 0.05 + 0.9 * rng.random(n, wide))
     if kind in ("random", "large"):
-        spread = wide(100 if kind == "large" else 1)
+        spread = wide(min(100, float(ml_dtypes.finfo(dtype).max) / 7) if kind == "large" else 1)
         return _drawn(rng, shape, dtype, lambda n: rng.standard_normal(n, wide) * spread)
     # One sign, and along every axis the least and the greatest lie at the ends, where edges go wrong.
     unit = (-1 if kind == "negative" else 1) / (1.5 + 1.5 * len(shape))

@@ -15,6 +15,7 @@ from tvm import ir, tirx
 from tunery_core.extremes import is_nan
 from tunery_core.ir import call_name, dtype_of, is_float, numpy_dtype
 from tunery_core.nodes import Expr, Stmt, Var
+from tunery_core.script.allowlist import FLOAT8
 from tunery_rules.analysis.masks import ABSORBING
 
 # Library functions are not correctly rounded.
@@ -225,6 +226,10 @@ class Bounds:
 
     def _cast(self, value: Expr, part: Bounded) -> Expr:
         source, dtype, error = dtype_of(part.value), dtype_of(value), self._total([part])
+        if dtype in FLOAT8:
+            # A step is too wide to grant everywhere. An overflow on either side gives no number.
+            moved = self._bind(self._perturbed([part], lambda x: self._wide(x.astype(dtype))))
+            return self._where(is_nan(moved), np.inf, moved)
         if _narrows(source, dtype):
             return self._where(self._is_zero(error), 0, error + self._rounding(dtype, self._size(value)))
         if is_float(source) and not is_float(dtype):
