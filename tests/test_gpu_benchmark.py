@@ -25,6 +25,8 @@ from benchmarks.gpu.results import Attempt, Results, Row
 from benchmarks.gpu.summary import summary
 from benchmarks.gpu.workbench import peer_verdict
 from tests.support import standin
+from tests.support.oracles import ORACLES
+from tests.support.samples import arguments_for, sample, widened
 from tests.support.standin.handwritten import kernel, launch
 from tunery_core.cuda.nvrtc import compile_source
 from tunery_core.cuda.program import CudaModule, Program
@@ -249,6 +251,18 @@ def test_ablations_are_compared_with_their_own_hint_and_never_win():
     assert "1 of 3 large tensor-core" in text and "these do not: far, alone." in text
     assert "1 of 2 large products with wgmma candidates reach 0.85" in text and "do not: near." in text
     assert "| near | 2.50 | 0.25 |" in text
+
+
+@pytest.mark.thorough
+def test_pytorchs_fused_4_bit_kernel_computes_the_workload():
+    from benchmarks.gpu.pytorch import Peer, as_array
+
+    arguments = arguments_for(parse(sample("matmul_int4")))
+    right = ORACLES["matmul_int4"](*widened(arguments))
+    call = Peer("matmul_int4", arguments[:-1], "cpu").eager()
+    assert "int4pack_mm" in call.func.__name__
+    answer = Answer(arguments, {3: Expected(right.astype(np.float16), np.zeros(right.shape))}, 0)
+    assert "less exact" in peer_verdict({3: as_array(call())}, answer).message
 
 
 def test_a_peer_may_round_more_than_tunery_but_not_compute_something_else():

@@ -1,6 +1,7 @@
 """Each workload in PyTorch, by the fastest stock operator for it. A peer takes the inputs, in order."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,19 @@ def _int4(a: Tensor, packed: Tensor, scale: Tensor, shifts: Tensor) -> Tensor:
 
 def _with_shifts(a: Tensor, packed: Tensor, scale: Tensor) -> tuple[Tensor, ...]:
     return a, packed, scale, torch.arange(0, 32, 4, dtype=torch.int32, device=a.device)
+
+
+def _fused_int4(a: Tensor, packed: Tensor, scale: Tensor) -> Callable[[], Tensor]:
+    """On a GPU it takes bfloat16 only. A weight is `(code - 8) * scale + zero`."""
+    a, scale, shifts = a.bfloat16(), scale.bfloat16().T, _with_shifts(a, packed, scale)[-1]
+    codes, k = ((packed[:, :, None] >> shifts) & 15).flatten(1), a.shape[1]
+    groups = k // len(scale), torch.stack([scale, scale], 2).contiguous()
+    if not a.is_cuda:
+        weights = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
+        return functools.partial(torch._weight_int4pack_mm_for_cpu, a, weights, *groups)
+    pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).to(torch.uint8)
+    weights = torch._convert_weight_to_int4pack(pairs, math.gcd(8, k // 16))
+    return functools.partial(torch._weight_int4pack_mm, a, weights, *groups)
 
 
 def _channels_last(a: Tensor) -> Tensor:
@@ -81,3 +95,7 @@ AHEAD: dict[str, Callable[..., tuple[Any, ...]]] = {
     "matmul_int4": _with_shifts,
     "max_pool": lambda a: (_channels_last(a),),
 }
+
+# Eager PyTorch's own kernels for packed weights, where `PEERS` has the formula for `torch.compile`.
+# Each packs the inputs, which is not timed, and returns the call.
+FUSED: dict[str, Callable[..., Callable[[], Tensor]]] = {"gemv_int4": _fused_int4, "matmul_int4": _fused_int4}

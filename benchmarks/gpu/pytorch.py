@@ -10,7 +10,7 @@ from torch._inductor import config, utils
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.gpu.peers import AHEAD, PEERS
+from benchmarks.gpu.peers import AHEAD, FUSED, PEERS
 from tunery_core.tensors import Array
 
 # PyTorch picks among kernels by timing them, and keeps its pick. One made during `warm_up`, while other
@@ -27,12 +27,12 @@ torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
 class Peer:
     def __init__(self, name: str, inputs: Sequence[Any], device: str) -> None:
-        self._function = PEERS[name]
+        self._function, self._fused = PEERS[name], FUSED.get(name)
         self.tensors = [_tensor(each).to(device) if isinstance(each, np.ndarray) else each for each in inputs]
         self._inputs = AHEAD[name](*self.tensors) if name in AHEAD else self.tensors
 
     def eager(self) -> Callable[[], torch.Tensor]:
-        return functools.partial(self._function, *self._inputs)
+        return self._fused(*self.tensors) if self._fused else functools.partial(self._function, *self._inputs)
 
     def held_to(self, kernel: str) -> Callable[[], torch.Tensor]:
         """Eagerly, by one of PyTorch's kernels for attention."""

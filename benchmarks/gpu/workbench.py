@@ -174,8 +174,9 @@ def peer_verdict(outputs: dict[int, Array], answer: Answer) -> Verdict:
     note = None
     for position, got in outputs.items():
         expected, before = answer.outputs[position], np.asarray(answer.arguments[position])
-        # PyTorch's indices are int64, and it isn't made to pay for narrowing them.
-        narrowed = got.astype(before.dtype) if got.dtype.kind == before.dtype.kind == "i" else got
+        # PyTorch's indices are int64 and its 4-bit products bfloat16. It isn't made to pay for converting.
+        halves = (got.dtype.name, before.dtype.name) == ("bfloat16", "float16")
+        narrowed = got.astype(before.dtype) if halves or got.dtype.kind == before.dtype.kind == "i" else got
         if (narrowed.shape, narrowed.dtype) != (before.shape, before.dtype):
             raise WrongResult(
                 f"it gives {got.dtype}{list(got.shape)}, not {before.dtype}{list(before.shape)}"
