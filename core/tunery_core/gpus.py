@@ -10,6 +10,9 @@ from tunery_core.devices import EMULATED, Device, Gpu
 from tunery_core.wire import Json
 
 HOPPER = 90
+# From here on tensor cores multiply 8-bit floats. They sum those in about 14 bits, so a kernel must add its
+# partial sums into float32 after this many terms at most.
+FLOAT8_ARCH, PROMOTION_INTERVAL = 89, 128
 
 
 @functools.cache

@@ -57,7 +57,7 @@ class _Statement:
         if letter not in _CONSTRAINTS:
             raise Unsupported(f"the asm constraint {constraint} is not emulated")
         name, kind = f"emu_operand_{number}", _CONSTRAINTS[letter]
-        if "wgmma.mma_async" in self._text and (constraint == "+f" or self._is_fragment(number)):
+        if "wgmma.mma_async" in self._text and (constraint in ("+f", "+r") or self._is_fragment(number)):
             # It goes on using these registers after the statement.
             self._values[f"%{number}"] = Value(f"&{expression}", "float*" if letter == "f" else f"{kind}*")
             return

@@ -18,17 +18,21 @@ def _only_hopper(use: Use) -> None:
 
 def _wgmma(use: Use) -> str:
     _only_hopper(use)
-    n = int(use.form[1])
-    if n % 8 or not 8 <= n <= 256:
+    n, (total, left, right) = int(use.form[1]), use.form[2].split(".")[1:]
+    if n % (16 if total == "s32" and n > 24 else 8) or not 8 <= n <= 256:
         raise Unsupported(f"the PTX instruction {use.form[0]} is not emulated")
     # From registers, a has no descriptor and can't be transposed.
     held = len(use.operands) > 1 and len(use.operands[1]) > 1
-    sums, a, *others = use.expect(n // 2, *([4, *[1] * 5] if held else [1] * 7))
-    b, adds, sign_a, sign_b, *turns = (value.code for (value,) in others)
-    if any(value.kind != "float*" for value in sums):
-        raise Unsupported('the sums of a wgmma must have the constraint "+f"')
-    transposed = ", ".join(f"{turn} != 0" for turn in ["0"] * held + turns)
-    form = f"{n}, emu::Element::{use.form[2]}, {adds}, {{int({sign_a}), int({sign_b})}}, {{{transposed}}}"
+    # Only floats can be negated, and only those of 16 bits transposed.
+    options = 0 if total == "s32" else 4 - held if "16" in left else 2
+    sums, a, *others = use.expect(n // 2, 4 if held else 1, *[1] * (2 + options))
+    b, adds, *given = (value.code for (value,) in others)
+    (sign_a, sign_b), turns = given[:2] or ["1", "1"], ["0", "0", *given[2:]][-2:]
+    if any(not value.kind.endswith("*") or (value.kind == "float*") != (total == "f32") for value in sums):
+        raise Unsupported(f'the sums of a wgmma must have the constraint "+{"f" if total == "f32" else "r"}"')
+    types = f"emu::Element::{left}, emu::Element::{right}"
+    transposed = ", ".join(f"{turn} != 0" for turn in turns)
+    form = f"{n}, {{{types}}}, {adds}, {{int({sign_a}), int({sign_b})}}, {{{transposed}}}"
     descriptor, registers = ("0", "emu_held") if held else (a[0].code, "nullptr")
     fragment = ", ".join(f"{{(float*){value.code}, 1}}" for value in a * held)
     return (
@@ -46,7 +50,7 @@ def _runs(addresses: list[Value]) -> Iterator[str]:
 
     for _, run in itertools.groupby(enumerate(addresses), distance):
         first, *rest = (address for _, address in run)
-        yield f"{{{first.code}, {1 + len(rest)}}}"
+        yield f"{{(float*){first.code}, {1 + len(rest)}}}"
 
 
 def _wgmma_step(use: Use) -> str:
@@ -110,9 +114,10 @@ def _copy_box(use: Use) -> str:
     )
 
 
+_OPERANDS = r"k16\.f32\.(b?f16)\.\3|k32\.f32(?:\.e4m3|\.e5m2){2}|k32\.s32(?:\.[su]8){2}"
 _FROM_GLOBAL = r"\.global(?:\.tile)?\.mbarrier::complete_tx::bytes"
 HOPPER: dict[str, Callable[[Use], str]] = {
-    r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(b?f16)\.\2": _wgmma,
+    rf"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)({_OPERANDS})": _wgmma,
     r"wgmma\.(fence|commit_group)\.sync\.aligned": _wgmma_step,
     r"wgmma\.wait_group\.sync\.aligned": _wgmma_wait,
     r"fence\.proxy\.async(?:\.shared::cta)?": _proxy_fence,

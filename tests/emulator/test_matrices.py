@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tests.emulator.kernels import fault, run, source_of
+from tests.support.truth import short_sum
 from tunery_core.cuda.nvrtc import CompileError, compile_source
 from tunery_emulator import Unsupported
 
@@ -153,3 +154,19 @@ def test_only_sm_75_minds_the_addresses_of_idle_lanes():
     body, out = ldmatrix_kernel(1, "s + t * 512"), np.zeros(64, "int16")
     assert run(body, arch=80, out=out).stores[0].bytes == 128
     assert fault(body, arch=75, out=out).kind == "out_of_bounds"
+
+
+@pytest.mark.parametrize("types", [("e4m3", "e4m3", "f32"), ("e5m2", "e4m3", "f32")])
+@pytest.mark.every(2)
+def test_products_of_8_bit_floats_are_summed_in_14_bits(types):
+    rng, shape = np.random.default_rng(0), (16, 8, 32)
+    a, b, c = (
+        (rng.standard_normal(size) * 2.0 ** rng.integers(-6, 6, size)).astype(DTYPES[name])
+        for name, size in zip(types, [(16, 32), (32, 8), (16, 8)], strict=True)
+    )
+    a[0], c[0], a[1, 0], c[2, 0] = 0, 0, np.nan, -np.inf
+    body, arrays = mma_kernel(shape, types, (a, b, c))
+    run(body, arch=89, **arrays)
+    expected = short_sum(a, b, c)
+    assert not np.allclose(expected[3:], (a.astype("float64") @ b.astype("float64") + c)[3:], 2**-16, 0)
+    np.testing.assert_array_equal(arrays["d"], expected[places(shape, True)[2]])

@@ -7,6 +7,8 @@ from numpy.testing import assert_array_equal
 
 from tests.emulator import cute
 from tests.emulator.kernels import COPY, fault, launch, run
+from tests.emulator.test_matrices import DTYPES
+from tests.support.truth import short_sum
 from tunery_core.cuda.program import Program, TensorMap
 from tunery_emulator import KernelFault, Unsupported, emulate
 
@@ -49,6 +51,27 @@ def test_wgmma_reads_cutes_descriptors_and_leaves_sums_where_cute_expects(majors
     run(body, threads=128, shared=image.nbytes, image=image, a=a, b=b, out=out)
     # CuTe numbers the sums column by column.
     assert_array_equal(out, -(operands[0, :64] @ operands[1].T).T.ravel()[CUTE["sum_places"]])
+
+
+@pytest.mark.parametrize("types", ["f32.e4m3.e5m2", "s32.u8.s8", "f32.e4m3.e4m3", "s32.s8.u8"])
+@pytest.mark.every(3)
+def test_8_bit_wgmma_reads_two_elements_where_cute_puts_one_of_16_bits(types):
+    (total, *names), rng = types.split("."), np.random.default_rng(0)
+    drawn = rng.integers(0, 256, (2, 128, 128)) if total == "s32" else rng.standard_normal((2, 128, 128))
+    left, right = (values.astype(DTYPES[name]) for values, name in zip(drawn, names, strict=True))
+    image, expected = np.zeros((2, 128 * 64), "uint16"), np.zeros((64, 128))
+    for tile, operand in zip(image, (left, right), strict=True):
+        tile[CUTE["k128_places"]] = operand.view("uint16").ravel()
+    body = MULTIPLY.replace("k16.f32.f16.f16", f"k32.{types}").replace(", TURN_A, TURN_B", "")
+    if total == "s32":
+        body = body.replace(", 1, -1", "").replace("+f", "+r").replace("float sums", "int sums")
+        expected = left[:64].astype(int) @ right.astype(int).T
+    for k in range(0, 128, 32) if total == "f32" else ():
+        expected = short_sum(-left[:64, k : k + 32], right[:, k : k + 32].T, expected)
+    arrays = {"image": image, "a": CUTE["k128_descriptors"], "b": CUTE["k128_descriptors"]}
+    arrays["out"] = np.zeros(64 * 128, DTYPES[total])
+    run(body, threads=128, shared=image.nbytes, **arrays)
+    assert_array_equal(arrays["out"], expected.T.ravel()[CUTE["sum_places"]])
 
 
 def copied(matrix, corner, swizzle, **changes):

@@ -107,3 +107,15 @@ def _rounded(number, dtype):
     step = Fraction(2) ** (max(exponent, limits.minexp) - limits.nmant)
     nearest = round(number / step) * step
     return float(nearest) if abs(nearest) <= float(limits.max) else math.inf if nearest > 0 else -math.inf
+
+
+def short_sum(a, b, c):
+    """`a @ b + c`, with every term cut to the 14 bits of the largest, and the sum to 14 of its own."""
+
+    def cut(values, largest):
+        step = np.ldexp(1.0, np.frexp(largest)[1] - 14)
+        return np.trunc(values / step) * step
+
+    terms = np.concatenate([a.astype("float64").T[:, :, None] * b.astype("float64")[:, None], [c]])
+    total = cut(terms, np.abs(terms).max(0)).sum(0)
+    return cut(total, total)

@@ -1,4 +1,4 @@
-// 8-bit floats can be moved, and multiplied by mma.sync. They have no conversions here.
+// CUDA's 8-bit floats can be moved and multiplied, but not converted. Tunery's own kernels convert bytes.
 #pragma once
 
 #define EMU_FP8(format)                                 \

@@ -59,12 +59,20 @@ Words multiply(Product form, Words a, u32 b_low, u32 b_high, Words c) {
         }
       }
     }
-    for (u32 lane = 0; lane < WARP; ++lane) {
-      for (u32 i = 0; i < 2 * tiles_down; ++i) {
-        double sum = operands.dot(i / 2 * 8 + lane / 4, lane % 4 * 2 + i % 2, form.k);
-        encode(form, lanes[lane].taken_share.words, i, sum + decode(form.c, lanes[lane].given_words + C, i));
-      }
+    auto each_sum = [&](auto use) {
+      for (u32 lane = 0; lane < WARP; ++lane)
+        for (u32 i = 0; i < 2 * tiles_down; ++i) use(lanes[lane], i, i / 2 * 8 + lane / 4, lane % 4 * 2 + i % 2);
+    };
+    auto addend = [&](const Thread& lane, u32 i) { return decode(form.c, lane.given_words + C, i); };
+    float sums[16][8];
+    if (is_float8(form.a)) {
+      each_sum([&](Thread& lane, u32 i, u32 row, u32 column) { sums[row][column] = addend(lane, i); });
+      operands.add_in_14_bits(sums);
     }
+    each_sum([&](Thread& lane, u32 i, u32 row, u32 column) {
+      double sum = is_float8(form.a) ? sums[row][column] : operands.dot(row, column, form.k) + addend(lane, i);
+      encode(form, lane.taken_share.words, i, sum);
+    });
   });
   return words_taken(m);
 }

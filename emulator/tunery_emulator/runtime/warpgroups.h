@@ -1,4 +1,4 @@
-// wgmma on 16-bit operands in dynamic shared memory, or with a in registers.
+// wgmma on 8- and 16-bit operands in dynamic shared memory, or with a in registers.
 // Each of a warpgroup's four warps sums 16 of the 64 rows.
 #pragma once
 
@@ -11,15 +11,9 @@
 
 namespace emu {
 
-constexpr u32 GROUP_ROWS = 64, WARP_ROWS = 16, GROUP_DEPTH = 16, PER_CHUNK = CHUNK_BYTES / 2;
+constexpr u32 GROUP_ROWS = 64, WARP_ROWS = 16;
 // With some to spare, or the lines of an operand would share their sets of the host's cache.
 constexpr u32 MOST_COLUMNS = 256 + 16;
-
-#ifdef __x86_64__
-#define VECTORISED __attribute__((target_clones("avx2", "default")))
-#else
-#define VECTORISED
-#endif
 
 struct Descriptor {
   u64 start, leading, stride;
@@ -32,43 +26,49 @@ struct Descriptor {
 
   static u64 field(u64 bits) { return (bits & 0x3fff) * CHUNK_BYTES; }
 
-  // Of the chunk that begins at this element. `own` counts along m or n.
-  u64 offset(u32 own, u32 k, bool transposed) const {
+  // Of the chunk that begins at this element. `own` counts along m or n. Only 16-bit tiles are transposed.
+  u64 offset(u32 own, u32 k, u32 per_chunk, bool transposed) const {
     if (!transposed)
-      return swizzled(start + own / 8 * stride + own % 8 * width + k / PER_CHUNK * (width > CHUNK_BYTES ? CHUNK_BYTES : leading), width);
+      return swizzled(start + own / 8 * stride + own % 8 * width + k / per_chunk * (width > CHUNK_BYTES ? CHUNK_BYTES : leading), width);
     u64 along_own = width > CHUNK_BYTES ? leading : stride, along_k = width > CHUNK_BYTES ? stride : leading;
     return swizzled(start + (own * 2 >> __builtin_ctz(width)) * along_own + (own * 2 & (width - 1)) + k / 8 * along_k + k % 8 * width, width);
   }
 };
 
 // By k, and then along m or n.
-using GroupOperand = float[GROUP_DEPTH][MOST_COLUMNS];
+using GroupOperand = float[BYTE_DEPTH][MOST_COLUMNS];
 
-// Every 16-bit pattern as a float, for half and for bfloat16.
+// Every pattern of an operand's type, as a float.
 static const float* widened(Element type) {
-  static float tables[2][1 << 16];
+  constexpr u32 FIRST = u32(Element::f16), COUNT = u32(Element::e5m2) + 1 - FIRST;
+  static float tables[COUNT][1 << 16];
   __attribute__((unused)) static const bool filled = [] {
-    for (u32 bits = 0; bits < 1 << 16; ++bits) tables[0][bits] = widen(5, bits), tables[1][bits] = widen(8, bits);
+    for (u32 number = 0; number < COUNT; ++number) {
+      Element own = Element(FIRST + number);
+      for (u32 bits = 0; bits < 1u << 8 * size_of(own); ++bits) tables[number][bits] = decode(own, &bits, 0);
+    }
     return true;
   }();
-  return tables[type == Element::bf16];
+  return tables[u32(type) - FIRST];
 }
 
 // A descriptor has only 18 bits of address, so it can't tell the emulator's shared arrays apart.
+template <class Bits>
 static void read_operand(Machine& m, const GroupProduct& form, int side, u64 bits, GroupOperand& values, Site site) {
+  constexpr u32 PER_CHUNK = CHUNK_BYTES / sizeof(Bits);
   Region& region = m.regions[dynamic_slot(m)];
   if (!region.bytes || bits >> 49 & 7)
     fail(m, Fault::unsupported, site, format("gives wgmma a base offset, or a tile in static shared memory"),
          format(", which is not emulated"));
   Descriptor descriptor(bits);
   bool transposed = form.transposed[side];
-  const float* table = widened(form.type);
+  const float* table = widened(form.types[side]);
   for (u32 own = 0; own < (side ? form.n : GROUP_ROWS); own += transposed ? PER_CHUNK : 1) {
-    for (u32 k = 0; k < GROUP_DEPTH; k += transposed ? 1 : PER_CHUNK) {
-      u64 offset = descriptor.offset(own, k, transposed);
+    for (u32 k = 0; k < 2 * PER_CHUNK; k += transposed ? 1 : PER_CHUNK) {
+      u64 offset = descriptor.offset(own, k, PER_CHUNK, transposed);
       if (!fits(region, offset, CHUNK_BYTES)) fail_access(m, &region, LOAD, CHUNK_BYTES, offset, site);
       read_by_proxy(m, region, offset, site);
-      u16 chunk[PER_CHUNK];
+      Bits chunk[PER_CHUNK];
       memcpy(chunk, region.base + offset, CHUNK_BYTES);
       float* first = &values[k][own];
 #pragma GCC unroll 8
@@ -77,14 +77,16 @@ static void read_operand(Machine& m, const GroupProduct& form, int side, u64 bit
   }
 }
 
-// A lane has two neighbours of rows `lane / 4` and 8 further, and then the same 8 further along k.
+// A lane has a word of neighbours of rows `lane / 4` and 8 further, and then the same a chunk further along k.
+template <class Bits>
 static void read_fragments(const Thread* lanes, Element type, u32 first_row, GroupOperand& values) {
   for (u32 lane = 0; lane < WARP; ++lane) {
     for (u32 word = 0; word < 4; ++word) {
-      u16 pair[2];
-      memcpy(pair, lanes[lane].held[word].first, 4);
-      for (u32 i = 0; i < 2; ++i)
-        values[word / 2 * 8 + lane % 4 * 2 + i][first_row + word % 2 * 8 + lane / 4] = widened(type)[pair[i]];
+      constexpr u32 PER_WORD = 4 / sizeof(Bits);
+      Bits run[PER_WORD];
+      memcpy(run, lanes[lane].held[word].first, 4);
+      for (u32 i = 0; i < PER_WORD; ++i)
+        values[(word / 2 * 4 + lane % 4) * PER_WORD + i][first_row + word % 2 * 8 + lane / 4] = widened(type)[run[i]];
     }
   }
 }
@@ -111,17 +113,17 @@ static void take_sums(Machine& m, const SumRun& run, Site site) {
 
 // A warp's rows of the product, from `first_row` on. Each element is summed in the order of k.
 VECTORISED static void multiply_rows(const GroupOperand& left, u32 first_row, const GroupOperand& right, u32 n,
-                                     double sign, double (*product)[MOST_COLUMNS]) {
+                                     u32 depth, double sign, double (*product)[MOST_COLUMNS]) {
   typedef double Doubles __attribute__((vector_size(32), aligned(8)));
-  double rows[WARP_ROWS][GROUP_DEPTH], columns[GROUP_DEPTH][8];
+  double rows[WARP_ROWS][BYTE_DEPTH], columns[BYTE_DEPTH][8];
   for (u32 row = 0; row < WARP_ROWS; ++row)
-    for (u32 k = 0; k < GROUP_DEPTH; ++k) rows[row][k] = sign * left[k][first_row + row];
+    for (u32 k = 0; k < depth; ++k) rows[row][k] = sign * left[k][first_row + row];
   for (u32 column = 0; column < n; column += 8) {
-    for (u32 k = 0; k < GROUP_DEPTH; ++k)
+    for (u32 k = 0; k < depth; ++k)
       for (u32 i = 0; i < 8; ++i) columns[k][i] = right[k][column + i];
     for (u32 row = 0; row < WARP_ROWS; row += 4) {
       Doubles sums[8] = {};
-      for (u32 k = 0; k < GROUP_DEPTH; ++k) {
+      for (u32 k = 0; k < depth; ++k) {
 #pragma GCC unroll 8
         for (u32 i = 0; i < 8; ++i) sums[i] += rows[row + i / 2][k] * reinterpret_cast<Doubles*>(columns[k])[i % 2];
       }
@@ -133,6 +135,51 @@ VECTORISED static void multiply_rows(const GroupOperand& left, u32 first_row, co
 
 VECTORISED static void add_terms(float* sums, const double* terms, u64 count, bool adds) {
   for (u64 i = 0; i < count; ++i) sums[i] = adds ? terms[i] + sums[i] : terms[i];
+}
+
+// They wrap around.
+static void add_integers(float* sums, const double* terms, u64 count, bool adds) {
+  for (u64 i = 0; i < count; ++i) {
+    u32 sum = 0;
+    if (adds) memcpy(&sum, sums + i, 4);
+    sum += u32(int(terms[i]));
+    memcpy(sums + i, &sum, 4);
+  }
+}
+
+static void add_exact_product(Thread* lanes, const GroupProduct& form, const GroupOperand& left, u32 first_row,
+                              const GroupOperand& right) {
+  double product[WARP_ROWS][MOST_COLUMNS];
+  u32 size = size_of(form.types[0]);
+  multiply_rows(left, first_row, right, form.n, BYTE_DEPTH / size, form.signs[0] * form.signs[1], product);
+  for (u32 lane = 0; lane < WARP; ++lane) {
+    const double* own = &product[lane / 4][lane % 4 * 2];
+    double terms[MOST_COLUMNS / 2];
+    for (u32 i = 0; i < form.n / 4; ++i) memcpy(terms + 2 * i, own + i % 2 * 8 * MOST_COLUMNS + i / 2 * 8, 16);
+    const SumRun* run = lanes[lane].sums;
+    for (u32 i = 0; i < form.n / 2; i += run++->count)
+      size == 1 ? add_integers(run->first, terms + i, run->count, form.adds) : add_terms(run->first, terms + i, run->count, form.adds);
+  }
+}
+
+static void add_short_product(Thread* lanes, const GroupProduct& form, const GroupOperand& left, u32 first_row,
+                              const GroupOperand& right) {
+  float sums[WARP_ROWS][MOST_COLUMNS];
+  auto each_sum = [&](auto use) {
+    for (u32 lane = 0; lane < WARP; ++lane) {
+      const SumRun* run = lanes[lane].sums;
+      for (u32 i = 0; i < form.n / 2; ++run)
+        for (u32 at = 0; at < run->count; ++at, ++i)
+          use(run->first[at], sums[i / 2 % 2 * 8 + lane / 4][i / 4 * 8 + lane % 4 * 2 + i % 2]);
+    }
+  };
+  each_sum([&](float& held, float& sum) { sum = form.adds ? held : 0; });
+  for (u32 row = 0; row < WARP_ROWS; ++row) {
+    float line[BYTE_DEPTH];
+    for (u32 k = 0; k < BYTE_DEPTH; ++k) line[k] = form.signs[0] * form.signs[1] * left[k][first_row + row];
+    for (u32 column = 0; column < form.n; column += 8) add_short_sums(line, right[0] + column, MOST_COLUMNS, sums[row] + column);
+  }
+  each_sum([](float& held, float& sum) { held = sum; });
 }
 
 void start_product(GroupProduct form, u64 a, u64 b, const SumRun* sums, const SumRun* held) {
@@ -157,20 +204,17 @@ void start_product(GroupProduct form, u64 a, u64 b, const SumRun* sums, const Su
     for (u64 part : {u64(site), a, b}) warp.digest = (warp.digest + part) * 0x9e3779b97f4a7c15ull + 1;
     warp.last_product = site;
     ++m.clock;
-    spend(m, 16 * (GROUP_ROWS + form.n));
+    spend(m, BYTE_DEPTH / size_of(form.types[0]) * (GROUP_ROWS + form.n));
     GroupOperand left, right;
-    double product[WARP_ROWS][MOST_COLUMNS];
-    if (held) read_fragments(lanes, form.type, number % GROUP_WARPS * WARP_ROWS, left);
-    else read_operand(m, form, 0, a, left, site);
-    read_operand(m, form, 1, b, right, site);
-    multiply_rows(left, number % GROUP_WARPS * WARP_ROWS, right, form.n, form.signs[0] * form.signs[1], product);
-    for (u32 lane = 0; lane < WARP; ++lane) {
-      const double* own = &product[lane / 4][lane % 4 * 2];
-      double terms[MOST_COLUMNS / 2];
-      for (u32 i = 0; i < form.n / 4; ++i) memcpy(terms + 2 * i, own + i % 2 * 8 * MOST_COLUMNS + i / 2 * 8, 16);
-      const SumRun* run = lanes[lane].sums;
-      for (u32 i = 0; i < form.n / 2; i += run++->count) add_terms(run->first, terms + i, run->count, form.adds);
-    }
+    u32 first_row = number % GROUP_WARPS * WARP_ROWS;
+    auto read = [&](auto element) {
+      using Bits = decltype(element);
+      if (held) read_fragments<Bits>(lanes, form.types[0], first_row, left);
+      else read_operand<Bits>(m, form, 0, a, left, site);
+      read_operand<Bits>(m, form, 1, b, right, site);
+    };
+    size_of(form.types[0]) == 1 ? read(u8()) : read(u16());
+    (is_float8(form.types[0]) ? add_short_product : add_exact_product)(lanes, form, left, first_row, right);
   });
 }
 

@@ -23,6 +23,8 @@ from tunery_rules.analysis.reading import operation_of
 from tunery_rules.analysis.reducers import Reducer, reducer_of
 from tunery_rules.writing.code import ceil_div, product, unravel
 
+# What a buffer's name gains for its partial results.
+CHUNKS = "_chunks"
 _LONG = 4096
 # With this many terms to each result or fewer, the results alone keep a card busy for about as long.
 _TERMS_PER_RESULT = 16
@@ -56,7 +58,7 @@ def _chunked(operation: Operation, reducer: Reducer, length: int) -> tuple[list[
     terms, first = product(extents), chunk.astype("int64") * length
     count, rows = ceil_div(terms, length).astype("int32"), [(a.var, a.declared) for a in operation.spatial]
     shape, place = [*(extent for _, extent in rows), count], [*(var for var, _ in rows), chunk]
-    partials = [tirx.decl_buffer(shape, dtype_of(w.buffer), f"{w.buffer.name}_chunks") for w in writes]
+    partials = [tirx.decl_buffer(shape, dtype_of(w.buffer), w.buffer.name + CHUNKS) for w in writes]
     parts = [tirx.BufferLoad(partial, place) for partial in partials]
     totals = [tirx.BufferLoad(write.buffer, write.indices) for write in writes]
 

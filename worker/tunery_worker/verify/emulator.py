@@ -18,7 +18,7 @@ class EmulatorRunner:
     in_place = False
 
     def __init__(self, arch: int, budget: Budget | None = None) -> None:
-        self._arch, self._budget = arch, budget or Budget()
+        self.arch, self._budget = arch, budget or Budget()
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return np.zeros(shape, dtype)
@@ -26,7 +26,7 @@ class EmulatorRunner:
     def run(self, module: CudaModule, arguments: Sequence[Any]) -> list[Any]:
         copies = [value.copy() if isinstance(value, np.ndarray) else value for value in arguments]
         with _faults_as_wrong_results():
-            emulate(module.source, module.program(copies), copies, self._arch)
+            emulate(module.source, module.program(copies), copies, self.arch)
         return copies
 
     def run_sample(
@@ -44,7 +44,7 @@ class EmulatorRunner:
                 given[position] = value.copy() if position in outputs else value.view()
                 given[position].flags.writeable = position in outputs
         with _faults_as_wrong_results():
-            return given, emulate_sample(source, program, given, self._arch, like=like, budget=self._budget)
+            return given, emulate_sample(source, program, given, self.arch, like=like, budget=self._budget)
 
     def timer(self, module: CudaModule) -> Callable[[int], float]:
         raise Error("the emulator's speed says nothing about a GPU's")

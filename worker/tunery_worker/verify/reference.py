@@ -1,6 +1,6 @@
 """The reference: the submitted function with float64 accumulators, and a bound beside each output."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import tvm_ffi
@@ -9,6 +9,7 @@ from tvm import ir, s_tir, tirx
 from tunery_core.extremes import with_nan_in_argmaxes
 from tunery_core.ir import Nodes, accesses, accumulator_of, buffers, dtype_of, find, rewrite
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
+from tunery_worker.verify.chunks import CHUNKS
 from tunery_worker.verify.rounding import Bounded, Bounds
 
 _TO_PLAIN_LOOPS = (
@@ -29,14 +30,21 @@ class Reference:
 
 
 def make_reference(
-    plainly_scheduled: PrimFunc, register_scope: str, chunks: Mapping[str, int], skip_hidden: bool = False
+    plainly_scheduled: PrimFunc,
+    register_scope: str,
+    chunks: Mapping[str, int],
+    skip_hidden: bool = False,
+    short_sums: Collection[str] = (),
 ) -> Reference:
-    """`chunks` says, by name, how many terms each element of a buffer of partial sums stands for."""
+    """`chunks` says, by name, how many terms each element of a buffer of partial sums stands for.
+
+    `short_sums` names the buffers whose products of 8-bit floats tensor cores may sum.
+    """
     mod = ir.IRModule({"main": with_nan_in_argmaxes(plainly_scheduled)})
     for lowering in _TO_PLAIN_LOOPS:
         mod = lowering()(mod)
     func = mod["main"]
-    rewriter = _Rewriter(func, register_scope, chunks, skip_hidden)
+    rewriter = _Rewriter(func, register_scope, chunks, skip_hidden, short_sums)
     # A buffer's error may come from one that is written after it, around a loop.
     while True:
         count = len(rewriter.errors)
@@ -69,9 +77,14 @@ def _like(buffer: Var, dtype: str, suffix: str) -> Var:
 
 class _Rewriter:
     def __init__(
-        self, func: PrimFunc, register_scope: str, chunks: Mapping[str, int], skip_hidden: bool
+        self,
+        func: PrimFunc,
+        register_scope: str,
+        chunks: Mapping[str, int],
+        skip_hidden: bool,
+        short_sums: Collection[str],
     ) -> None:
-        self._chunks, self._skip_hidden = chunks, skip_hidden
+        self._chunks, self._skip_hidden, self._short_sums = chunks, skip_hidden, short_sums
         self._register_scope = register_scope
         values = (access.value for access in accesses(func.body) if access.value is not None)
         doubles = any(str(kind.dtype) == "float64" for kind in find([*values, *buffers(func)], ir.PrimType))
@@ -112,7 +125,7 @@ class _Rewriter:
 
     def _store(self, store: Stmt) -> list[Stmt]:
         buffer, indices = store.buffer, self._narrowed(list(store.indices))
-        steps, error = self._error(store.value, accumulates=accumulator_of(store) is not None)
+        steps, error = self._error(store.value, accumulator_of(store))
         if error is not None and buffer not in self.errors:
             self.errors[buffer] = _like(buffer, self.dtype, "_error")
         if buffer in self.errors:
@@ -133,11 +146,14 @@ class _Rewriter:
             )
         return [*steps, tirx.BufferStore(self.wide[buffer], value, indices)]
 
-    def _error(self, value: Expr, accumulates: bool = False) -> tuple[list[Stmt], Expr | None]:
+    def _error(self, value: Expr, total: Expr | None = None) -> tuple[list[Stmt], Expr | None]:
         bounds = Bounds(self.dtype, self._register_scope, self._lets, self._load, self._skip_hidden)
-        if accumulates:
+        if total is not None:
             terms = self._chunks.get(value.b.source.name, 1) if isinstance(value.b, ir.TensorLoad) else 1
-            error = bounds.of_accumulation(value, terms).error
+            is_short = terms == 1 and total.source.name.removesuffix(CHUNKS) in self._short_sums
+            error = bounds.of_accumulation(
+                value, terms, int(value.a.same_as(total)) if is_short else None
+            ).error
         else:
             error = bounds.of(value).error
         return ([] if error is None else bounds.steps), error

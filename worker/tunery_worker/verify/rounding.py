@@ -13,6 +13,7 @@ import numpy as np
 from tvm import ir, tirx
 
 from tunery_core.extremes import is_nan
+from tunery_core.gpus import PROMOTION_INTERVAL
 from tunery_core.ir import call_name, dtype_of, is_float, numpy_dtype
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_core.script.allowlist import FLOAT8
@@ -20,6 +21,10 @@ from tunery_rules.analysis.masks import ABSORBING
 
 # Library functions are not correctly rounded.
 _FUNCTION_ULPS = 4
+# Tensor cores cut fp8 products, and their sum, to 13 bits past the largest one's first. So a large term can
+# cost that much of itself for each other term of its partial sum, and twice for each of 8 steps.
+_SHORT_SUM_UNITS = 2**13
+_SHORT_SUM_LOSS = (PROMOTION_INTERVAL + 16) / _SHORT_SUM_UNITS
 _EXACT_CALLS = ("fabs", "floor", "ceil", "trunc", "round", "nearbyint", "copysign")
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 
@@ -55,10 +60,14 @@ class Bounds:
         self._load = load
         self._accumulation: Expr | None = None
         self._terms = 1
+        self._short_term: int | None = None
 
-    def of_accumulation(self, expr: Expr, terms: int = 1) -> Bounded:
-        """For `total + term`, which a kernel may do in any order. The term is the sum of so many `terms`."""
-        self._accumulation, self._terms = expr, terms
+    def of_accumulation(self, expr: Expr, terms: int = 1, short_term: int | None = None) -> Bounded:
+        """For `total + term`, which a kernel may do in any order. The term is the sum of so many `terms`.
+
+        `short_term` says which operand is a product of 8-bit floats that tensor cores may sum.
+        """
+        self._accumulation, self._terms, self._short_term = expr, terms, short_term
         return self.of(expr)
 
     def of(self, expr: Expr) -> Bounded:
@@ -151,6 +160,11 @@ class Bounds:
         rounded = (
             self._size(a.value) * self.constant(self._terms) if accumulates and self._terms > 1 else size
         )
+        if accumulates and self._short_term is not None:
+            term = self._size((a, b)[self._short_term].value)
+            whole = tirx.all(whole, term <= self.constant(_SHORT_SUM_UNITS / PROMOTION_INTERVAL))
+            # Terms that were exact so far may still crowd out those that follow.
+            carried += self._where(self._is_zero(brought), size, term) * self.constant(_SHORT_SUM_LOSS)
         error = self._where(whole, 0, carried + self._rounding(dtype, rounded))
         if accumulates and dtype == "float16":
             # Any other order has a wider accumulator, so only the script's own running sum can overflow.

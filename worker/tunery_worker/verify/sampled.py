@@ -65,7 +65,7 @@ class EmulatedVerifier(Verifier):
         emulator: EmulatorRunner,
         given: Mapping[int, Array] | None = None,
     ) -> None:
-        super().__init__(analysis, cpu, emulator, math.inf, given)
+        super().__init__(analysis, cpu, emulator, math.inf, given, emulator.arch)
         self._analysis, self._device, self._emulator = analysis, cpu, emulator
         self._inputs: dict[Case, tuple[list[Any], float]] = {}
         self._samples = cachetools.LRUCache[_Code, _Compared](_SAMPLES_KEPT)
@@ -117,8 +117,9 @@ class EmulatedVerifier(Verifier):
         shape = self._recipes[self._sizes].parameters[self._slicer.outputs[0]].shape or ()
         tile = self._slicer.typical(self._sizes, _cube(shape, _TILE, 0))
         runner, analysis = HOST.running.runner(), analyze(self._slicer.func, tile)
+        scope, arch = runner.register_scope, self._emulator.arch
         return CompiledReference(
-            *compiled_reference(self._analysis, analysis, self._device, runner.register_scope, {}), runner
+            *compiled_reference(self._analysis, analysis, self._device, scope, {}, arch), runner
         )
 
     def _arguments(self, case: Case) -> tuple[list[Any], float]:

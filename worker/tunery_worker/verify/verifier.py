@@ -11,12 +11,15 @@ from tunery_core import limits
 from tunery_core.devices import Device
 from tunery_core.errors import BadInput
 from tunery_core.evaluate import bytes_of
+from tunery_core.gpus import FLOAT8_ARCH
 from tunery_core.ir import dtype_of, roles
+from tunery_core.script.allowlist import FLOAT8
 from tunery_core.script.read import check_sizes
 from tunery_core.shapes import Sizes
 from tunery_core.tensors import Array
 from tunery_rules.analysis.attention import attentions_of
 from tunery_rules.analysis.function import Analysis, analyze
+from tunery_rules.analysis.product import narrowest, product_of
 from tunery_rules.planning import plain_schedule
 from tunery_worker.verify.chunks import with_chunked_reductions
 from tunery_worker.verify.expected import Signature
@@ -27,7 +30,7 @@ from tunery_worker.verify.slicing import Slicer
 
 
 class Verifier(Judge):
-    """The reference runs on `device`. So do candidates, unless `runner` is given."""
+    """The reference runs on `device`. So do candidates, unless a `runner` runs them as on sm_`arch`."""
 
     def __init__(
         self,
@@ -36,13 +39,20 @@ class Verifier(Judge):
         runner: Runner | None = None,
         most_bytes: float = limits.REFERENCE_BYTES,
         given: Mapping[int, Array] | None = None,
+        arch: int | None = None,
     ) -> None:
         own = BACKENDS[device.kind].running.runner()
-        super().__init__(*checks_for(analysis, device, own.register_scope, most_bytes), own, runner, given)
+        super().__init__(
+            *checks_for(analysis, device, own.register_scope, most_bytes, arch), own, runner, given
+        )
 
 
 def checks_for(
-    analysis: Analysis, device: Device, register_scope: str, most_bytes: float = limits.REFERENCE_BYTES
+    analysis: Analysis,
+    device: Device,
+    register_scope: str,
+    most_bytes: float = limits.REFERENCE_BYTES,
+    arch: int | None = None,
 ) -> tuple[Checklist, Any]:
     """With the reference's module. Nothing is run, so the device need not be at hand.
 
@@ -57,23 +67,40 @@ def checks_for(
         slices = {own: tuple(s for p in slicer.outputs for s in slicer.slices(own, p)) for own in recipes}
         func, sizes = slicer.func, slicer.typical(tuple(sizes))
     known = analysis if func is analysis.func else analyze(func, sizes)
-    module, signature = compiled_reference(analysis, known, device, register_scope, chunks)
+    module, signature = compiled_reference(analysis, known, device, register_scope, chunks, arch)
     return Checklist(
         recipes=tuple(recipes.items()), signature=signature, slices=tuple(slices.items())
     ), module
 
 
 def compiled_reference(
-    original: Analysis, analysis: Analysis, device: Device, register_scope: str, chunks: Mapping[str, int]
+    original: Analysis,
+    analysis: Analysis,
+    device: Device,
+    register_scope: str,
+    chunks: Mapping[str, int],
+    arch: int | None = None,
 ) -> tuple[Any, Signature]:
-    """`analysis` is of the `original`, or of its form in slices or chunks."""
+    """`analysis` is of the `original`, or of its form in slices or chunks. An `arch` is an emulated GPU's."""
     skip_hidden = any(found.mask.limits or found.softmax.zeroed for found in attentions_of(original))
     plain = plain_schedule(analysis, device).mod["main"]
-    reference = make_reference(plain, register_scope, chunks, skip_hidden)
+    arch = arch or (device.gpu.arch if device.gpu else 0)
+    short_sums = _float8_products(original) if arch >= FLOAT8_ARCH else set()
+    reference = make_reference(plain, register_scope, chunks, skip_hidden, short_sums)
     signature = Signature(
         dtypes=tuple(map(dtype_of, reference.func.params)), bounded=tuple(reference.bounded)
     )
     return compile_function(reference.func, device.target), signature
+
+
+def _float8_products(analysis: Analysis) -> set[str]:
+    """The names of the buffers that sum them."""
+    return {
+        block.writes[0].buffer.name
+        for block in analysis.blocks
+        if (found := product_of(block)) and found.multiplies
+        if all(dtype_of(narrowest(operand.value)) in FLOAT8 for operand in found.operands)
+    }
 
 
 def _written_bytes(analysis: Analysis) -> int:

@@ -40,13 +40,13 @@ struct Product {
 // A wgmma. A transposed operand runs along m or n, and not along k.
 struct GroupProduct {
   u32 n;
-  Element type;
+  Element types[2];
   bool adds;
   int signs[2];
   bool transposed[2];
 };
 
-// Sums of a wgmma that follow each other in one array.
+// Sums of a wgmma that follow each other in one array. Integers are passed as floats too.
 struct SumRun {
   float* first;
   u64 count;
