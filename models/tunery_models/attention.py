@@ -75,7 +75,8 @@ class _Outliner:
             for region in flow.candidates(first) if first not in taken else ():
                 func, arguments = _function(flow.values, region)
                 if callee := self._accepted(func):
-                    calls[region[-1]] = relax.VarBinding(region[-1], ir.Call(callee, arguments))
+                    flow.rebind(region[-1], call := ir.Call(callee, arguments))
+                    calls[region[-1]] = relax.VarBinding(region[-1], call)
                     taken.update(region)
                     break
         return relax.DataflowBlock([calls.get(binding.var, binding) for binding in block.bindings])

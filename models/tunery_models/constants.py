@@ -31,6 +31,15 @@ def fold_shape(graph: Graph, call: Expr) -> Expr | None:
     return None
 
 
+def infinite_fill(graph: Graph, call: Expr) -> Expr | None:
+    """TVM fails to lower a tensor that is filled with an infinity, as a mask is, or with NaN."""
+    if op_name(call) not in ("full", "full_like") or (shape := dimensions(call)) is None:
+        return None
+    if (value := graph.array(call.args[1])) is None or np.isfinite(value):
+        return None
+    return relax.op.broadcast_to(constant(value.astype(str(call.ty.dtype)), call.ty.dtype), shape)
+
+
 def square(graph: Graph, call: Expr) -> Expr | None:
     """One spelling, and no `pow`: that is a call into libm for each element."""
     if op_name(call) == "multiply" and call.args[0].same_as(call.args[1]) and is_float(str(call.ty.dtype)):

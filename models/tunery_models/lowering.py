@@ -18,7 +18,7 @@ from tunery_models.graph import Module, bindings, op_name, relax_functions, rewr
 from tunery_models.inlining import inlined
 
 # TVM's kinds of operator, by which it fuses.
-_INJECTIVE, OPAQUE = 2, 8
+INJECTIVE, TAKES_EPILOGUE, OPAQUE = 2, 4, 8
 # TVM's build picks their code by target.
 LEFT_TO_TVM = (
     *("sort", "argsort", "topk", "bucketize", "cumsum", "cumprod"),
@@ -35,7 +35,7 @@ def grouped(mod: Module) -> Module:
     steps = [
         transform.ConvertToDataflow(),
         transform.CanonicalizeBindings(),
-        rewriting(constants.fold_layout, constants.fold_shape, constants.square),
+        rewriting(constants.fold_layout, constants.fold_shape, constants.infinite_fill, constants.square),
         rewriting(*indices.RULES),
         rewriting(constants.fold_batch_norm, bounds.as_operator),
         _pass(decomposed),
@@ -129,7 +129,7 @@ def _with_fusion_kinds(mod: Module) -> Module:
     """TVM ends a kernel at each reduction. Passed off as injective, those of a norm stay in one kernel."""
     for name, func in mod.functions_items():
         if isinstance(func, tirx.PrimFunc) and (is_scheduled(func) or _reduces_rows(func)):
-            mod[name] = func.with_attr("op_pattern", OPAQUE if is_scheduled(func) else _INJECTIVE)
+            mod[name] = func.with_attr("op_pattern", OPAQUE if is_scheduled(func) else INJECTIVE)
     return mod
 
 

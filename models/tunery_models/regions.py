@@ -46,6 +46,12 @@ class Dataflow:
             for operand in operands(binding.value):
                 self._users[operand].add(binding.var)
 
+    def rebind(self, var: Expr, call: Expr) -> None:
+        """So that no later region reaches into the one that `call` replaces, which would then run twice."""
+        self.values[var] = call
+        for operand in operands(call):
+            self._users[operand].add(var)
+
     def candidates(self, first: Expr) -> Iterator[Region]:
         """Those that start at this product, the largest first."""
         if self._op(first) not in ("matmul", *WHOLE):

@@ -101,6 +101,11 @@ class _Importer(ExportedProgramImporter):  # type: ignore[misc]
             "index_select.default": self._selected,
             "native_group_norm.default": functools.partial(self._in_float32, self._native_group_norm),
             "addmm.default": self._linear_layer,
+            "div.Tensor_mode": self._rounded_quotient,
+            "amax.default": functools.partial(self._extreme, op.max),
+            "amin.default": functools.partial(self._extreme, op.min),
+            "max.dim": functools.partial(self._extreme_and_place, op.max, op.argmax),
+            "min.dim": functools.partial(self._extreme_and_place, op.min, op.argmin),
             "log1p.default": functools.partial(self._elementwise, tirx.log1p),
             "expm1.default": functools.partial(self._elementwise, _expm1),
             **{f"{name}.{kind}": self._compared for name in _COMPARISONS for kind in ("Scalar", "Tensor")},
@@ -227,6 +232,24 @@ class _Importer(ExportedProgramImporter):  # type: ignore[misc]
         dtype = self._convert_data_type(common)
         operands = (self._as(self._tensor(x, dtype), dtype) for x in self.retrieve_args(node))
         return _COMPARISONS[operator_of(node)](*operands)
+
+    def _rounded_quotient(self, node: fx.Node) -> Expr:
+        """TVM gives a number 32 bits, whatever the tensor has."""
+        dtype, mode = self._convert_data_type(_dtype_of(node)), node.kwargs.get("rounding_mode")
+        left, right = (self._as(self._tensor(x, dtype), dtype) for x in self.retrieve_args(node)[:2])
+        if mode == "floor":
+            return op.floor_divide(left, right)
+        return op.trunc(left / right) if mode == "trunc" and is_float(dtype) else left / right
+
+    def _extreme(self, reduce: Callable[..., Expr], node: fx.Node) -> Expr:
+        x, axes, keeps = (*self.retrieve_args(node), None, None)[:3]
+        return reduce(x, axes if x.ty.ndim and axes != [] else None, bool(keeps))
+
+    def _extreme_and_place(
+        self, reduce: Callable[..., Expr], locate: Callable[..., Expr], node: fx.Node
+    ) -> tuple[Expr, Expr]:
+        """TVM sorts each row, even where a softmax asks only for its maximum."""
+        return self._extreme(reduce, node), self._extreme(locate, node)
 
     def _elementwise(self, function: Callable[[Expr], Expr], node: fx.Node) -> Expr:
         """For one whose digits near 0 are lost in TVM's form."""

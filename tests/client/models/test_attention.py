@@ -83,6 +83,16 @@ def windowed(scores):
     return scores + torch.where((back >= 0) & (back < 3), 0.0, LOWEST)
 
 
+def filled(scores):
+    return scores + torch.full(scores.shape[-2:], -math.inf).triu(1)
+
+
+def with_its_own_softmax(q, k, v):
+    scores = causal(q @ k.transpose(-1, -2))
+    powers = (scores - scores.max(-1, keepdim=True).values).exp()
+    return powers / powers.sum(-1, keepdim=True) @ v
+
+
 TABLE = torch.ones(1, 1, 32, 32).tril()
 
 
@@ -130,6 +140,8 @@ PROGRAMS = {
     "float16 by hand": (1, by_hand_with(causal), {"kv_heads": 2, "dtype": torch.float16}),
     "a soft cap": (1, by_hand_with(lambda scores: causal((scores / 2).tanh() * 2)), {"kv_heads": 2}),
     "a window": (2, by_hand_with(windowed), {}),
+    "a triangle of infinities": (1, by_hand_with(filled), {"dynamic": [1]}),
+    "its own softmax": (1, with_its_own_softmax, {}),
     "a table of masks": (1, by_hand_with(from_a_table), {"dynamic": [1]}),
     "padding": (
         1,
@@ -273,6 +285,22 @@ def test_the_recogniser_is_asked_once_for_layers_that_are_alike(monkeypatch):
     monkeypatch.setattr(attention, "kernel_of", lambda *given: asked.append(given) or ask(*given))
     (kernel,) = kernels_of(lower(relax_module(body, x=[TOKENS, WIDTH])), {})
     assert (kernel.calls, len(asked)) == (6, 1)
+
+
+@pytest.mark.every(2)
+@pytest.mark.parametrize("role", ["queries", "values"])
+def test_an_attention_that_feeds_another_runs_once(role):
+    def body(x):
+        emit = relax.BlockBuilder.current().emit
+
+        def inner():
+            return emit(op.permute_dims(attended(x, x, x)[0]))
+
+        weights = emit(op.nn.softmax(op.matmul(inner() if role == "queries" else x, x)))
+        return op.matmul(weights, inner() if role == "values" else x)
+
+    kernels = kernels_of(lower(relax_module(body, x=[WIDTH, WIDTH])), {})
+    assert ["attention" in kernel.name for kernel in kernels for _ in range(kernel.calls)] == [True, True]
 
 
 def test_an_attention_and_its_steps_can_be_kept_apart_at_any_length():

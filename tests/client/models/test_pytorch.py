@@ -66,6 +66,18 @@ PROGRAMS = {
         lambda x: torch.log1p(x) / x + torch.expm1(x) / x,
         torch.tensor([1e-20, -1e-8, 1e-3, -0.5, 0.99, 1.01]),
     ),
+    "rounded quotients": lambda: (
+        lambda x: x // 3 + 10 * torch.div(x, 3, rounding_mode="trunc") + 100 * (x * 0.75 // -2),
+        torch.arange(-7, 8),
+    ),
+    "extremes and their places": lambda: (
+        lambda x: x.amax((0, 2)) + x.amin() + sum(x[0].max(-1)) * sum(x[1].min(1, keepdim=True)).T,
+        normal(2, 3, 5).round(),
+    ),
+    "an infinite fill": lambda: (
+        lambda x: x.maximum(torch.full_like(x, -torch.inf)).minimum(torch.full((3,), torch.inf)),
+        normal(2, 3, dtype=torch.float16),
+    ),
     "a scaled sum": lambda: (lambda x, y: torch.sub(x, y, alpha=3), normal(5), normal(5).exp()),
     "branches": lambda: (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), normal(3)),
     "a write to a copy": lambda: (

@@ -46,7 +46,7 @@ class _Recipe:
         with task.loop("row", self._rows) as row:
             for depth in along(task, self._depth, self._vector):
                 task.store(self._queries, row * self._depth + depth, task.query(row, depth))
-        with task.tiles(self._clear) as first:
+        with task.tiles(self._sums, self._totals) as first:
             length = task.length(task.number, self._rows, first)
             self._multiply_keys(first, ceil_div(length, self._vector))
             with task.loop("row", self._rows) as row:
@@ -60,11 +60,6 @@ class _Recipe:
             for column in along(task, self._width, self._vector):
                 task.write(row, column, self._sums[row * self._width + column], total[0], total[1])
         return task.all(task.hint.parallel)
-
-    def _clear(self) -> None:
-        for array in (self._sums, self._totals):
-            for place in along(self._task, int(array.shape[0]), self._vector):
-                self._task.store(array, place, ZERO)
 
     def _inside(self, key: Expr) -> Expr:
         return tirx.min(key, self._task.attention.key.declared - 1)

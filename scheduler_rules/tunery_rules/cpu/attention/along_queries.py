@@ -43,7 +43,7 @@ class _Recipe:
     def written(self) -> Stmt:
         task, hint = self._task, self._task.hint
         self._pack_queries()
-        with task.tiles(self._clear) as first:
+        with task.tiles(self._sums, self._totals) as first:
             self._pack_keys(first, task.length(task.number, hint.block[0], first))
             with task.loop("panel", self._panels) as panel:
                 number = task.number * (hint.block[0] // self._wide) + panel
@@ -62,11 +62,6 @@ class _Recipe:
 
     def _at(self, row: Expr, place: Expr, length: int) -> Expr:
         return (row // self._wide * length + place) * self._wide + row % self._wide
-
-    def _clear(self) -> None:
-        for array in (self._sums, self._totals):
-            for place in along(self._task, int(array.shape[0]), self._vector):
-                self._task.store(array, place, ZERO)
 
     def _turned(self, get: Callable[[Expr, Expr], Expr], first_line: Expr, first_lane: Expr) -> Var:
         """A square of vectors, transposed."""

@@ -14,6 +14,7 @@ from tunery_rules.analysis.attention import DOT, Attention
 from tunery_rules.analysis.reducers import Reducer
 from tunery_rules.cpu.hints import Lanes
 from tunery_rules.cpu.tiled.tile import Tasks
+from tunery_rules.cpu.tiled.vectors import along
 from tunery_rules.hints import Extent, Hint
 from tunery_rules.passes.inline_exp import exp_up_to_zero
 from tunery_rules.writing.attention import needs_hidden_keys, output_of, seen_keys
@@ -72,8 +73,8 @@ class Task(Tasks):
         return self._at_key(self.attention.v, key, {self.attention.column.var: column})
 
     @contextlib.contextmanager
-    def tiles(self, clear: Callable[[], None]) -> Iterator[Expr]:
-        """The first key of each tile that its queries see.
+    def tiles(self, *sums: Var) -> Iterator[Expr]:
+        """The first key of each tile that its queries see. The `sums` begin at 0.
 
         If the hidden keys turn out to have a weight in some row, it starts again and takes all of them.
         """
@@ -83,7 +84,9 @@ class Task(Tasks):
         with self.loop("attempt", 1 + may_repeat) as self._attempt, self.when(*[again[0] > 0] * may_repeat):
             with self.loop("row", self.hint.block[0]) as row:
                 self.store(self.maxima, row, tirx.const(attention.softmax.floor, "float32"))
-            clear()
+            for array in sums:
+                for place in along(self, int(array.shape[0]), self.hint.vectorize):
+                    self.store(array, place, ZERO)
             with (
                 self.loop("tile", ceil_div(attention.key.declared, self.hint.block[1])) as tile,
                 self.when(*self.sees(self.number, self.hint.block[0], tile * self.hint.block[1])),
