@@ -57,6 +57,20 @@ def test_a_remainder_with_an_offset_is_divided_as_it_stands(column):
     test_cuda_unusual.check_each_rule(script, arguments, arguments[0][places])
 
 
+@pytest.mark.parametrize("test", ["r <= v", "A[v, r] <= 0 and v < r"])
+@pytest.mark.every(2)
+def test_a_comparison_that_is_used_twice_as_a_number(test):
+    number = f'T.Cast("float32", T.Cast("int32", {test}) * r)'
+    script = function(SQUARES, block("SS", f"B[v, r] = {number} * (A[v, r] + {number})"))
+    v, r = np.indices((64, 64))
+
+    def oracle(a, _):
+        number = (r <= v if test == "r <= v" else (a <= 0) & (v < r)) * r
+        return number * (a + number)
+
+    check_each_rule(script, oracle)
+
+
 def random_index(rng, depth):
     """It is Python and TVMScript alike."""
     if depth == 0:

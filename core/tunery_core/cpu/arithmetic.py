@@ -103,6 +103,9 @@ def _by_bits(value: Expr) -> Expr:
 def _cast(cast: Expr) -> Expr:
     """TVM takes bfloat16 for float32 until it is stored, and then rounds some NaNs to zero."""
     source, dtype = dtype_of(cast.value), dtype_of(cast)
+    # TVM fails to work out the range of a vector of comparisons, unless they are a choice's condition.
+    if source == "bool" != dtype and not isinstance(cast.value, ir.TensorLoad | ir.Var):
+        return tirx.Select(cast.value, tirx.const(1).astype(dtype), tirx.const(0).astype(dtype))
     if dtype == "float16" and source == "float64":
         return _rounded_to_odd(cast.value).astype(dtype)
     if dtype != "bfloat16" or source in ("bool", "int8", "uint8", "bfloat16"):
