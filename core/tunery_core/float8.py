@@ -17,6 +17,7 @@ _REPEATED_NODES = 32
 # What can give an 8-bit float that no buffer holds. A walk doesn't visit the types of these.
 _MAKERS = (ir.Call, tirx.Cast, tirx.FloatImm)
 _EXPRESSIONS = (*_MAKERS, ir.TensorLoad, tirx.Select, tirx.Broadcast)
+_STATEMENTS = (tirx.BufferStore, tirx.Bind, tirx.Evaluate)
 
 
 def has_float8(root: Any) -> bool:
@@ -80,11 +81,11 @@ class _Bytes:
         self._holders = holders
 
     def rewritten(self, body: Stmt) -> Stmt:
-        return rewrite(body, (*_EXPRESSIONS, tirx.BufferStore, tirx.Bind), self._node)
+        return rewrite(body, (*_EXPRESSIONS, *_STATEMENTS), self._node)
 
     def _node(self, node: Any) -> Any:
-        if isinstance(node, tirx.BufferStore | tirx.Bind):
-            return self._assignment(node) if _is_float8(node.value.ty) else node
+        if isinstance(node, _STATEMENTS):
+            return self._statement(node) if _is_float8(node.value.ty) else node
         if isinstance(node, tirx.Cast):
             return self._cast(node)
         if isinstance(node, ir.Call):
@@ -106,7 +107,9 @@ class _Bytes:
             return value
         return self._holders[value] if isinstance(value, ir.Var) else value.args[0]
 
-    def _assignment(self, stmt: Stmt) -> Stmt:
+    def _statement(self, stmt: Stmt) -> Stmt:
+        if isinstance(stmt, tirx.Evaluate):
+            return tirx.Evaluate(self._byte(stmt.value))
         if isinstance(stmt, tirx.Bind):
             return tirx.Bind(self._holders[stmt.var], self._byte(stmt.value))
         return tirx.BufferStore(self._holders[stmt.buffer], self._byte(stmt.value), stmt.indices)

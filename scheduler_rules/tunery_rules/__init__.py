@@ -9,7 +9,7 @@ RULES_VERSION = 5
 # Each rule's place in this package, and its own version. Its name begins with its kind of device.
 BUILT_IN = {
     "cpu_attention": ("cpu.attention.rule:RULE", 1),
-    "cpu_panels": ("cpu.tiled.rules:PANELS", 2),
+    "cpu_panels": ("cpu.tiled.rules:PANELS", 3),
     "cpu_planes": ("cpu.tiled.rules:PLANES", 1),
     "cpu_contraction": ("cpu.contraction:RULE", 1),
     "cpu_reduction": ("cpu.reduction:RULE", 1),
@@ -21,7 +21,7 @@ BUILT_IN = {
     "cuda_attention_wgmma": ("cuda.attention.rules:WGMMA", 1),
     "cuda_mma": ("cuda.tensor.rules:MMA", 2),
     "cuda_wmma": ("cuda.tensor.rules:WMMA", 2),
-    "cuda_wgmma": ("cuda.tensor.warpgroup.rule:RULE", 2),
+    "cuda_wgmma": ("cuda.tensor.warpgroup.rule:RULE", 3),
     "cuda_contraction": ("cuda.contraction:RULE", 2),
     "cuda_reduction": ("cuda.reduction:RULE", 2),
     "cuda_transpose": ("cuda.transpose:RULE", 1),

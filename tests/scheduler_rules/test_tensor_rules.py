@@ -54,8 +54,9 @@ def test_the_top_pick_of_a_large_product_uses_tensor_cores_and_spills_nothing(na
     """Where that is a `wgmma` kernel, so does the first that a search falls back on."""
     script, shape = bench(name), {"m": 256} if "dynamic" in name else {}
     hints = [candidate.hint for candidate in planning.plan(analysis_of(script, **shape), device).candidates]
-    picks = {"IMMA" if name == "matmul_int8" else "HMMA": next(h for h in hints if h["rule"] != "cuda_wgmma")}
-    picks |= {"HGMMA": hints[0]} if hints[0]["rule"] == "cuda_wgmma" else {}
+    kind = "I" if name == "matmul_int8" else "H"
+    picks = {f"{kind}MMA": next(h for h in hints if h["rule"] != "cuda_wgmma")}
+    picks |= {f"{kind}GMMA": hints[0]} if hints[0]["rule"] == "cuda_wgmma" else {}
     for instruction, hint in picks.items():
         module = compiled(script, device, hint, **shape)
         assert re.search(rf"\b{instruction}\.", sass(module, tmp_path)) and not module.binary.slowdowns

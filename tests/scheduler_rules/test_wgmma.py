@@ -75,7 +75,7 @@ def test_the_assemblers_warning_of_serialized_wgmma_is_noticed():
     assert re.search("serialized|injected", " ".join(compile_source(touched, "sm_90a").slowdowns))
 
 
-@pytest.mark.parametrize("name", [name for name in PRODUCTS if name != "matmul_int8"])
+@pytest.mark.parametrize("name", PRODUCTS)
 @pytest.mark.every(10)
 def test_the_best_kernel_of_each_loader_matches_numpy_on_the_samples(name):
     script, shape = sample(name), {"m": 37} if "dynamic" in name else {}

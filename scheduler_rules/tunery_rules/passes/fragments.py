@@ -35,8 +35,11 @@ _SHAPES: dict[tuple[Family, str], dict[Shape, int]] = {
     ("mma", "float8"): {(16, 8, 32): 89},
     ("wgmma", "float16"): dict.fromkeys(_WGMMA_SHAPES, HOPPER),
     ("wgmma", "bfloat16"): dict.fromkeys(_WGMMA_SHAPES, HOPPER),
+    ("wgmma", "int8"): {(m, n, 32): HOPPER for m, n, _ in _WGMMA_SHAPES if n % 16 == 0 or n <= 24},
+    ("wgmma", "float8"): {(m, n, 32): HOPPER for m, n, _ in _WGMMA_SHAPES},
 }
 _ACCUMULATORS = {"bfloat16": ("float32",), "int8": ("int32",), "int4": ("int32",)}
+_IN_ANY_LAYOUT = {"wmma": ("float16", "bfloat16", "int8"), "wgmma": ("float16", "bfloat16")}
 _WMMA_ROLES: dict[str, Role] = {"wmma.matrix_a": "a", "wmma.matrix_b": "b", "wmma.accumulator": "accumulator"}
 _PTX_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _PTX_DTYPES |= {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
@@ -134,12 +137,15 @@ def _group_operand(multiply: GroupMultiply, side: int) -> Fragment:
         raise FragmentError(tile)
     if held and tile.scope() != "local":
         raise FragmentError(f"{tile.name} is given to wgmma as registers, but its scope is {tile.scope()}")
-    if dtype_of(tile) != multiply.dtype:
-        raise FragmentError(f"{tile.name} holds {dtype_of(tile)}, but is multiplied as {multiply.dtype}")
+    # Both operands may lie in one buffer, which has the dtype of either.
+    if dtype_of(tile) not in multiply.dtypes:
+        raise FragmentError(
+            f"{tile.name} holds {dtype_of(tile)}, but is multiplied as {multiply.dtypes[side]}"
+        )
     layout = "row_major" if multiply.transposed[side] == bool(side) else "col_major"
     elements = _elements(tile) if held else 0
     return Fragment(
-        tile.name, "wgmma", "b" if side else "a", multiply.shape, layout, multiply.dtype, elements
+        tile.name, "wgmma", "b" if side else "a", multiply.shape, layout, multiply.dtypes[side], elements
     )
 
 
@@ -162,7 +168,7 @@ def check_multiply(a: Fragment, b: Fragment, c: Fragment, arch: int) -> None:
         )
     if c.dtype not in (accumulators := _ACCUMULATORS.get(kind, ("float32", "float16"))):
         raise FragmentError(f"{names} sum {a.dtype} in {c.dtype}, not {' or '.join(accumulators)}")
-    in_any_layout = a.shape == (8, 8, 4) or (a.family != "mma" and kind != "int4")
+    in_any_layout = a.shape == (8, 8, 4) or kind in _IN_ANY_LAYOUT.get(a.family, ())
     if not in_any_layout and (a.layout, b.layout) != ("row_major", "col_major"):
         raise FragmentError(
             f"{a.buffer} is {a.layout} and {b.buffer} is {b.layout}; it must be row_major by col_major"

@@ -12,7 +12,7 @@ from tunery_rules.passes.compaction import pointee
 # The 128-byte swizzle goes by the address, and repeats after 8 rows.
 SWIZZLE_PERIOD = 1024
 _LARGEST_OFFSET = 1 << 18
-_MULTIPLY = re.compile(r"tunery_wgmma_m(\d+)n(\d+)k(\d+)_([a-z0-9]+)_([01r])([01])(?:_anew)?")
+_MULTIPLY = re.compile(r"tunery_wgmma_m(\d+)n(\d+)k(\d+)_(\w+?)_([01r])([01])(?:_anew)?")
 # In the order of the text: a fence, multiplies and a commit, any number of times; at last a wait for all.
 _STEPS = {"tunery_wgmma_fence": "f", "tunery_wgmma_commit": "c", "tunery_wgmma_wait_0": "w"}
 
@@ -20,7 +20,7 @@ _STEPS = {"tunery_wgmma_fence": "f", "tunery_wgmma_commit": "c", "tunery_wgmma_w
 @dataclass(frozen=True, eq=False)
 class GroupMultiply:
     shape: tuple[int, int, int]
-    dtype: str
+    dtypes: tuple[str, str]
     transposed: tuple[bool, bool]
     sums: Expr
     # If `a` is in registers, its own is a pointer to those.
@@ -32,7 +32,10 @@ def group_multiply(call: Expr) -> GroupMultiply | None:
     if not (form := _MULTIPLY.fullmatch(_callee(call))):
         return None
     (m, n, k), (_, sums, a, b, *_) = map(int, form.groups()[:3]), call.args
-    return GroupMultiply((m, n, k), form[4], (form[5] == "1", form[6] == "1"), sums, (a, b), form[5] == "r")
+    left, _, right = form[4].partition("_by_")
+    return GroupMultiply(
+        (m, n, k), (left, right or left), (form[5] == "1", form[6] == "1"), sums, (a, b), form[5] == "r"
+    )
 
 
 def described_tile(descriptor: Expr) -> Var | str:

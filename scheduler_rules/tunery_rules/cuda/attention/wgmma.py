@@ -24,9 +24,9 @@ from tunery_rules.cuda.tensor.ptx import commit_copies, pointer, sync_warp, wait
 from tunery_rules.cuda.tensor.warpgroup import maps, ptx
 from tunery_rules.cuda.tensor.warpgroup.group import Slabs, hold
 from tunery_rules.cuda.tensor.warpgroup.kernel import bounded_kernel
-from tunery_rules.cuda.tensor.warpgroup.maps import ITEMSIZE, MOST_ROWS, SLAB
+from tunery_rules.cuda.tensor.warpgroup.maps import MOST_ROWS, ROW_BYTES
 from tunery_rules.cuda.tensor.warpgroup.policy import FILES, registers_each
-from tunery_rules.cuda.tensor.warpgroup.tiling import DEPTH, GROUP, MBARRIER_BYTES, ROWS
+from tunery_rules.cuda.tensor.warpgroup.tiling import DEPTH_BYTES, GROUP, MBARRIER_BYTES, ROWS
 from tunery_rules.cuda.tiles import Side
 from tunery_rules.hints import InvalidHint, NotApplicable
 from tunery_rules.passes.permuted_layout import permute_tiles
@@ -36,6 +36,9 @@ from tunery_rules.writing.code import WARP, Code, ceil_div, integer, unravel
 _SCOPE = "shared.dyn"
 _KEYS, _VALUES = 1, 2
 _MOST_GROUPS = 3
+# Attention's tiles hold 16-bit floats.
+ITEMSIZE = 2
+SLAB, DEPTH = ROW_BYTES // ITEMSIZE, DEPTH_BYTES // ITEMSIZE
 
 
 @dataclass(frozen=True, eq=False)
@@ -274,7 +277,7 @@ class _Kernel:
             else:
                 a = pointer(self._queries, step * 8)
             b, turned = keys.descriptor(code, zero, zero, step), (False, not keys.k_major)
-            code.add(ptx.multiply(shape, tiling.dtype, turned, scores, a, b, adds=step.value > 0))
+            code.add(ptx.multiply(shape, [tiling.dtype] * 2, turned, scores, a, b, adds=step.value > 0))
         code.add(ptx.commit_products())
 
     def _start_mixing(self, turn: Expr) -> None:
@@ -288,7 +291,7 @@ class _Kernel:
                 values.descriptor(code, zero, zero, step),
             )
             sums = pointer(self._softmax.sums, zero)
-            code.add(ptx.multiply(shape, tiling.dtype, (False, not values.k_major), sums, a, b))
+            code.add(ptx.multiply(shape, [tiling.dtype] * 2, (False, not values.k_major), sums, a, b))
         code.add(ptx.commit_products())
 
     def _await(self, sums: Var, groups_left: int, operand: int, turn: Expr) -> None:

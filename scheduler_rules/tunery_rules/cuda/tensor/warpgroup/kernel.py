@@ -13,7 +13,6 @@ from tunery_rules.cuda.tensor.place import bind_part, block_at, named, output_ti
 from tunery_rules.cuda.tensor.warpgroup import ptx
 from tunery_rules.cuda.tensor.warpgroup.copied import run_copied
 from tunery_rules.cuda.tensor.warpgroup.group import Group
-from tunery_rules.cuda.tensor.warpgroup.maps import ITEMSIZE, SLAB
 from tunery_rules.cuda.tensor.warpgroup.policy import occupancy, raised_registers
 from tunery_rules.cuda.tensor.warpgroup.specialized import Specialized
 from tunery_rules.cuda.tensor.warpgroup.tiling import GROUP, GroupTiling, tiling_of
@@ -38,7 +37,7 @@ def _product(code: Code, tiling: GroupTiling, device: Device) -> Stmt:
     count, part = output_tiles(code, tiling), bind_part(code, tiling)
     first = code.bind("blockIdx.x", tirx.min(count, stride) if stride else count)
     thread = code.bind("threadIdx.x", tiling.threads + GROUP if raised else tiling.all_threads)
-    length, dtype = tiling.shared_bytes // ITEMSIZE, tiling.tiles[0].dtype
+    length, dtype = tiling.shared_bytes // tiling.itemsize, tiling.tiles[0].dtype
     pool = tirx.decl_buffer(length, dtype, f"{dtype}_tiles", scope=_SCOPE, data_alignment=SWIZZLE_PERIOD)
     code.add(tirx.AllocBuffer(pool))
     group = Group(code, tiling, pool, thread)
@@ -78,7 +77,7 @@ def _without_branches(call: Expr) -> Expr:
 def _staged(code: Code, tiling: GroupTiling, pool: Var, side: int) -> Var:
     """With rows of 128 bytes, the permuted layout is the swizzle that `wgmma` undoes."""
     tile, offset = tiling.tiles[side], code.simplify(tiling.start(side, integer(0)))
-    shape = tile.stages, tile.width // SLAB, tile.rows, SLAB
+    shape = tile.stages, tile.width // tiling.slab, tile.rows, tiling.slab
     view = tirx.decl_buffer(shape, tile.dtype, f"{tile.name}_tile", elem_offset=offset, scope=_SCOPE)
     code.add(tirx.DeclBuffer(view, data=pool.data))
     return view

@@ -3,13 +3,14 @@
 import math
 
 from tunery_core.devices import Device, Gpu
+from tunery_core.gpus import PROMOTION_INTERVAL
 from tunery_rules.cuda import cost
 from tunery_rules.cuda.stages import Stage
 from tunery_rules.cuda.staging import CopyCost
 from tunery_rules.cuda.tensor.grid import grid_seconds, plain_copy_cost
 from tunery_rules.cuda.tensor.hints import WgmmaHint
-from tunery_rules.cuda.tensor.warpgroup.maps import ITEMSIZE
 from tunery_rules.cuda.tensor.warpgroup.tiling import GROUP, ROWS, GroupTiling, tiling_of
+from tunery_rules.cuda.tensor.warpgroup.turned import turned_cost
 from tunery_rules.hints import InvalidHint
 from tunery_rules.writing.code import WARP
 
@@ -24,11 +25,15 @@ _COMFORTABLE = 64
 
 def estimate(stage: Stage, device: Device, hint: WgmmaHint) -> float:
     tiling, points = tiling_of(stage, device, hint), math.prod(hint.block)
-    copies, (registers, resident) = _copy_costs(tiling), occupancy(tiling, device)
+    hint, copies, (registers, resident) = tiling.hint, _copy_costs(tiling), occupancy(tiling, device)
     # Every instruction reads both of its operands from shared memory.
-    near_bytes = points / ROWS / hint.warpgroup[1] * (ROWS + hint.warpgroup[1]) * hint.rstep * ITEMSIZE
-    near_bytes += sum(2 * tile.rows * tile.width * ITEMSIZE for tile in tiling.tiles if not tile.is_async)
+    near_bytes = points / ROWS / hint.warpgroup[1] * (ROWS + hint.warpgroup[1]) * hint.rstep * tiling.itemsize
+    near_bytes += sum(
+        2 * tile.rows * tile.width * tiling.itemsize for tile in tiling.tiles if not tile.is_async
+    )
     instructions = 16 + sum(copy.instructions for copy in copies)
+    # Each partial sum is added once for every interval.
+    instructions += tiling.promotes * tiling.sums * hint.rstep / PROMOTION_INTERVAL
     # A block waits for its first stage, and a tensor map must be fetched before that.
     starting = 1.5 + 0.5 * hint.use_tma
     return grid_seconds(
@@ -58,19 +63,21 @@ def estimate(stage: Stage, device: Device, hint: WgmmaHint) -> float:
 def occupancy(tiling: GroupTiling, device: Device) -> tuple[int, int]:
     """A thread's registers, and the blocks on a multiprocessor. Raises InvalidHint."""
     gpu, copies, threads = device.card, _copy_costs(tiling), tiling.all_threads
-    registers = OTHER_REGISTERS + tiling.sums + math.ceil(sum(copy.registers for copy in copies))
+    registers = OTHER_REGISTERS + tiling.held_sums + math.ceil(sum(copy.registers for copy in copies))
     resident = cost.residents(device, threads, registers, tiling.shared_bytes, dynamic=True)
-    if registers > (most := registers_each(gpu, threads // WARP)):
+    # Partial sums may take what the producer gives up.
+    raised = tiling.promotes and raised_registers(tiling, gpu, 1)
+    if registers > (most := raised or registers_each(gpu, threads // WARP)):
         raise InvalidHint(f"needs about {registers} registers a thread; with {threads} threads it has {most}")
-    while registers > registers_each(gpu, resident * threads // WARP):
+    while resident > 1 and registers > registers_each(gpu, resident * threads // WARP):
         resident -= 1
     return registers, resident
 
 
 def _copy_costs(tiling: GroupTiling) -> list[CopyCost]:
     if tiling.hint.use_tma:
-        return [CopyCost(0, 0, tile.rows * tile.width * ITEMSIZE) for tile in tiling.tiles]
-    return [plain_copy_cost(tiling, tile) for tile in tiling.tiles]
+        return [CopyCost(0, 0, tile.rows * tile.width * tiling.itemsize) for tile in tiling.tiles]
+    return [(turned_cost if tile.turned else plain_copy_cost)(tiling, tile) for tile in tiling.tiles]
 
 
 def registers_each(gpu: Gpu, warps: int) -> int:
@@ -87,4 +94,4 @@ def raised_registers(tiling: GroupTiling, gpu: Gpu, resident: int) -> int | None
     if at_launch < math.prod(tiling.shape[:2]) // GROUP + OTHER_REGISTERS:
         return None
     raised = min(_MOST, (at_launch * (tiling.groups + 1) - PRODUCER_REGISTERS) // tiling.groups // 8 * 8)
-    return raised if tiling.hint.use_tma and even < min(raised, tiling.sums + _COMFORTABLE) else None
+    return raised if tiling.hint.use_tma and even < min(raised, tiling.held_sums + _COMFORTABLE) else None

@@ -5,12 +5,15 @@ from typing import Literal
 
 from tvm import tirx
 
-from tunery_core.ir import call_name
+from tunery_core.ir import call_name, itemsize
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.cuda.tensor.ptx import SHARED, function, statement
 from tunery_rules.passes.fragments import Shape
 
-_TYPES = {"float16": "f16", "bfloat16": "bf16"}
+_TYPES = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+_TYPES |= {"int8": "s8", "uint8": "u8"}
+# For each dtype of sums: its name in C and in PTX, and its registers' constraint.
+_SUMS = {"float32": ("float", "f32", "f"), "int32": ("int", "s32", "r")}
 
 
 def descriptor(tile: Expr, leading_bytes: int, stride_bytes: int) -> Expr:
@@ -24,26 +27,36 @@ def descriptor(tile: Expr, leading_bytes: int, stride_bytes: int) -> Expr:
 
 
 def multiply(
-    shape: Shape, dtype: str, transposed: Sequence[bool], sums: Expr, a: Expr, b: Expr, adds: bool = True
+    shape: Shape,
+    dtypes: Sequence[str],
+    transposed: Sequence[bool],
+    sums: Expr,
+    a: Expr,
+    b: Expr,
+    adds: bool = True,
 ) -> Stmt:
     """Starts `sums += a @ b`, or `sums = a @ b`. An operand is `transposed` if it doesn't run along k.
 
     `a` is a descriptor, or else points to a fragment in registers.
     """
-    (m, n, k), kind, (turn_a, turn_b) = shape, _TYPES[dtype], map(int, transposed)
+    (m, n, k), (turn_a, turn_b), is_integer = shape, map(int, transposed), "int" in dtypes[0]
+    c_type, total, constraint = _SUMS["int32" if is_integer else "float32"]
     count, is_held = n // 2, call_name(a) == "tvm_access_ptr"
     registers = ", ".join(f"%{i}" for i in range(count))
-    outputs = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    outputs = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
     left, inputs, turns = f"%{count + 1}", '"l"(a)', f"{turn_a}, {turn_b}"
     if is_held:
         left, turns = "{" + ", ".join(f"%{count + 1 + i}" for i in range(4)) + "}", f"{turn_b}"
         inputs = ", ".join(f'"r"(((unsigned*)a)[{i}])' for i in range(4))
+    # Only floats can be negated, and only those of 16 bits transposed.
+    options = "" if is_integer else ", 1, 1" + f", {turns}" * (itemsize(dtypes[0]) == 2)
+    names, kinds = "_by_".join(dict.fromkeys(dtypes)), ".".join([total, *(_TYPES[dtype] for dtype in dtypes)])
     return statement(
-        f"wgmma_m{m}n{n}k{k}_{dtype}_{'r' if is_held else turn_a}{turn_b}{'' if adds else '_anew'}"
-        f"(float* sums, {'void*' if is_held else 'unsigned long long'} a, unsigned long long b)",
+        f"wgmma_m{m}n{n}k{k}_{names}_{'r' if is_held else turn_a}{turn_b}{'' if adds else '_anew'}"
+        f"({c_type}* sums, {'void*' if is_held else 'unsigned long long'} a, unsigned long long b)",
         f'asm volatile("{{ .reg .pred adds; setp.{"eq" if adds else "ne"}.b32 adds, 0, 0; "\n'
-        f'    "wgmma.mma_async.sync.aligned.m{m}n{n}k{k}.f32.{kind}.{kind} "\n'
-        f'    "{{{registers}}}, {left}, %{count}, adds, 1, 1, {turns}; }}"\n'
+        f'    "wgmma.mma_async.sync.aligned.m{m}n{n}k{k}.{kinds} "\n'
+        f'    "{{{registers}}}, {left}, %{count}, adds{options}; }}"\n'
         f'    : {outputs}\n    : "l"(b), {inputs});',
         *(sums, a, b),
     )
@@ -61,9 +74,11 @@ def wait_for_products(groups_left: int) -> Stmt:
     return _plain(f"wgmma_wait_{groups_left}", f"wgmma.wait_group.sync.aligned {groups_left}")
 
 
-def hold(register: Expr) -> Stmt:
+def hold(register: Expr, dtype: str) -> Stmt:
     """The compiler moves no use of the register past this. It doesn't know what a fence or a wait is for."""
-    return statement("hold(float* sum)", 'asm volatile("" : "+f"(sum[0]) :: "memory");', register)
+    c_type, _, constraint = _SUMS[dtype]
+    text = f'asm volatile("" : "+{constraint}"(sum[0]) :: "memory");'
+    return statement(f"hold_{c_type}({c_type}* sum)", text, register)
 
 
 def fence_proxy() -> Stmt:
@@ -85,11 +100,12 @@ def uniform(value: Expr) -> Expr:
     return function("uniform(int value)", "return __shfl_sync(0xffffffff, value, 0);", value, returns="int32")
 
 
-def trade(low: Expr, high: Expr, upper: Expr, distance: int) -> Stmt:
+def trade(low: Expr, high: Expr, upper: Expr, distance: int, dtype: str) -> Stmt:
     """Of two lanes `distance` apart, the `upper` gives its `low` for the other's `high`."""
+    c_type = _SUMS[dtype][0]
     return statement(
-        "trade(float* low, float* high, bool upper, int distance)",
-        "float taken = __shfl_xor_sync(0xffffffff, upper ? +*low : +*high, distance);\n  "
+        f"trade_{c_type}({c_type}* low, {c_type}* high, bool upper, int distance)",
+        f"{c_type} taken = __shfl_xor_sync(0xffffffff, upper ? +*low : +*high, distance);\n  "
         "*low = upper ? taken : *low;\n  *high = upper ? *high : taken;",
         *(low, high, upper, distance),
     )

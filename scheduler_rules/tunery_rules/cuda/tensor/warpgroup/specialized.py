@@ -16,7 +16,6 @@ from tunery_rules.cuda.tensor.place import Block, block_at, named, output_tiles
 from tunery_rules.cuda.tensor.ptx import pointer
 from tunery_rules.cuda.tensor.warpgroup import ptx
 from tunery_rules.cuda.tensor.warpgroup.group import Group
-from tunery_rules.cuda.tensor.warpgroup.maps import ITEMSIZE, SLAB
 from tunery_rules.cuda.tensor.warpgroup.policy import PRODUCER_REGISTERS
 from tunery_rules.cuda.tensor.warpgroup.tiling import MBARRIER_BYTES, GroupTiling
 from tunery_rules.writing.code import WARP, Code, ceil_div, unravel
@@ -70,27 +69,31 @@ class Specialized:
                 tile = tiling.tiles[side]
                 own, slabs = (
                     block.numbers[side] * tile.reach,
-                    (tile.width if tile.k_major else tile.reach) // SLAB,
+                    (tile.width if tile.k_major else tile.reach) // tiling.slab,
                 )
                 row, column = (own, k) if tile.k_major else (k, own)
-                first = tiling.start(side, turn) + half * tile.reach * (SLAB if tile.k_major else tile.rows)
+                first = tiling.start(side, turn) + half * tile.reach * (
+                    tiling.slab if tile.k_major else tile.rows
+                )
                 with code.unrolled("slab", slabs) as slab:
-                    target = pointer(self.pool, first + slab * tile.rows * SLAB)
-                    corner = [column + slab * SLAB, row, *batch]
+                    target = pointer(self.pool, first + slab * tile.rows * tiling.slab)
+                    corner = [column + slab * tiling.slab, row, *batch]
                     code.add(ptx.copy_box(target, tensor_map, self._full(turn), corner))
 
     def _consume(self, block: Block, start: Expr, group: Group) -> None:
         code, leads = self.code, tirx.EQ(self.thread % WARP, 0)
+        # How many rounds' products are still running at the end of one.
+        lag = int(not self.tiling.promotes)
         group.clear()
         with code.loop("round", block.rounds) as round_:
             turn = start + round_
             code.add(ptx.wait_for_phase(self._full(turn), turn // self.tiling.hint.pipeline_stage % 2))
             group.multiply(turn)
             group.wait(1)
-            with code.when(round_ > 0, leads):
-                code.add(ptx.arrive(self._empty(turn - 1)))
+            with code.when(*[round_ > 0] * lag, leads):
+                code.add(ptx.arrive(self._empty(turn - lag)))
         group.wait(0)
-        if self.stride:
+        if self.stride and lag:
             with code.when(leads):
                 code.add(ptx.arrive(self._empty(start + block.rounds - 1)))
         group.finish(block)
@@ -110,4 +113,5 @@ class Specialized:
         return self._mbarrier(turn % self.tiling.hint.pipeline_stage * 2 + 1)
 
     def _mbarrier(self, number: Expr) -> Expr:
-        return pointer(self.pool, self.tiling.tile_bytes // ITEMSIZE + number * (MBARRIER_BYTES // ITEMSIZE))
+        size = self.tiling.itemsize
+        return pointer(self.pool, self.tiling.tile_bytes // size + number * (MBARRIER_BYTES // size))

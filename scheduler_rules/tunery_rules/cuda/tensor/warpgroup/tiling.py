@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from tunery_core.devices import Device
 from tunery_core.gpus import HOPPER
+from tunery_core.ir import dtype_of, itemsize
 from tunery_core.nodes import Expr
+from tunery_core.script.allowlist import FLOAT8
 from tunery_rules.cuda.stages import Stage
 from tunery_rules.cuda.tensor.hints import WgmmaHint
 from tunery_rules.cuda.tensor.product import TensorProduct, tensor_product_of
@@ -18,7 +20,8 @@ from tunery_rules.cuda.tensor.tiling import (
     widest_lanes,
     widest_store,
 )
-from tunery_rules.cuda.tensor.warpgroup.maps import ITEMSIZE, MOST_ROWS, SLAB, Matrix, matrix_of
+from tunery_rules.cuda.tensor.warpgroup.maps import MOST_ROWS, Matrix, matrix_of, slab_of
+from tunery_rules.cuda.tensor.warpgroup.turned import WORD_BYTES
 from tunery_rules.cuda.thread_slice import most_lanes
 from tunery_rules.hints import InvalidHint, NotApplicable
 from tunery_rules.passes.fragments import Role, Shape
@@ -26,7 +29,7 @@ from tunery_rules.writing.code import WARP
 
 GROUP = 4 * WARP
 # Of one instruction.
-ROWS, MOST_COLUMNS, DEPTH = 64, 256, 16
+ROWS, MOST_COLUMNS, DEPTH_BYTES = 64, 256, 32
 MBARRIER_BYTES = 8
 # One is filled, while one is multiplied and the one before it may still be.
 LEAST_COPIED_STAGES = 3
@@ -50,7 +53,29 @@ class GroupTiling(Blocking):
 
     @property
     def shape(self) -> Shape:
-        return ROWS, self.hint.warpgroup[1], DEPTH
+        return ROWS, self.hint.warpgroup[1], DEPTH_BYTES // self.itemsize
+
+    @property
+    def itemsize(self) -> int:
+        return self.tiles[0].itemsize
+
+    @property
+    def slab(self) -> int:
+        return slab_of(self.tiles[0].dtype)
+
+    @property
+    def promotes(self) -> bool:
+        """Are the tensor cores' sums only partial ones, which are then added into float32?"""
+        return self.tiles[0].dtype in FLOAT8
+
+    @property
+    def partial_sums(self) -> int:
+        """Of one thread. Its bands of rows take turns with them."""
+        return self.promotes * ROWS * self.hint.warpgroup[1] // GROUP
+
+    @property
+    def held_sums(self) -> int:
+        return self.sums + self.partial_sums
 
     @property
     def sums(self) -> int:
@@ -64,7 +89,7 @@ class GroupTiling(Blocking):
     def start(self, side: int, turn: Expr) -> Expr:
         """Where in the block's shared memory an operand's stage of this turn begins, in elements."""
         tile = self.tiles[side]
-        return side * self.tiles[0].bytes // ITEMSIZE + turn % tile.stages * (tile.rows * tile.width)
+        return side * self.tiles[0].bytes // self.itemsize + turn % tile.stages * (tile.rows * tile.width)
 
     @property
     def shared_bytes(self) -> int:
@@ -82,15 +107,24 @@ def hopper_product(stage: Stage, device: Device, order: tuple[int, ...] | None =
     """Raises NotApplicable."""
     if device.target["arch"] != f"sm_{HOPPER}a":
         raise NotApplicable(f"only sm_{HOPPER}a has wgmma; {device.name} is {device.target['arch']}")
-    product = tensor_product_of(stage, order)
-    if "float" not in (dtype := product.inputs[0][0]):
-        raise NotApplicable(f"block {stage.first.name} multiplies {dtype}, and this rule only 16-bit floats")
-    return product
+    return tensor_product_of(stage, order)
+
+
+def inputs_of(product: TensorProduct) -> tuple[str, str]:
+    a, b = (dtype_of(operand.value) for operand in product.gemm.operands)
+    return (a, b) if a in FLOAT8 and b in FLOAT8 else product.inputs[0]
+
+
+def column_unit(product: TensorProduct) -> int:
+    """A 16-bit b that runs along the output's columns is staged that way, in whole slabs."""
+    dtype = inputs_of(product)[1]
+    return SQUARE if product.gemm.b.along_k or itemsize(dtype) == 1 else slab_of(dtype)
 
 
 def matrices_of(product: TensorProduct) -> list[Matrix | str]:
-    gemm = product.gemm
-    return [matrix_of(operand, gemm.k, gemm.batch, product.inputs[0][0]) for operand in product.operands]
+    gemm, (a, b) = product.gemm, inputs_of(product)
+    typed = zip(product.operands, (a, b, b), strict=False)
+    return [matrix_of(operand, gemm.k, gemm.batch, dtype) for operand, dtype in typed]
 
 
 def tiling_of(stage: Stage, device: Device, hint: WgmmaHint) -> GroupTiling:
@@ -100,11 +134,12 @@ def tiling_of(stage: Stage, device: Device, hint: WgmmaHint) -> GroupTiling:
         raise InvalidHint(f"warpgroup {list(hint.warpgroup)} doesn't divide block {list(hint.block)}")
     if rows % ROWS or columns > MOST_COLUMNS:
         raise InvalidHint(f"a warpgroup takes a multiple of {ROWS} rows, and at most {MOST_COLUMNS} columns")
-    if not product.gemm.b.along_k and columns % SLAB:
+    if columns % (unit := column_unit(product)):
         raise InvalidHint(
-            f"b runs along the output's columns, so a warpgroup takes a multiple of {SLAB} of them"
+            f"b runs along the output's columns, so a warpgroup takes a multiple of {unit} of them"
         )
-    unit = SQUARE if product.gemm.b.along_k else SLAB
+    slab = slab_of(inputs_of(product)[0])
+    hint = hint.model_copy(update={"rstep": math.ceil(hint.rstep / slab) * slab})
     check_gated(stage, hint, columns == hint.block[1] and columns % (2 * unit) == 0)
     if hint.persistent and (not hint.use_tma or hint.split_k > 1):
         raise InvalidHint("persistent needs use_tma, and no split_k")
@@ -125,14 +160,17 @@ def tiling_of(stage: Stage, device: Device, hint: WgmmaHint) -> GroupTiling:
 
 def _tile(product: TensorProduct, hint: WgmmaHint, side: int) -> Tile:
     name: Role = "b" if side else "a"
-    operand, length, dtype = product.gemm.operands[side], hint.block[side], product.inputs[0][side]
-    rows, width = (length, hint.rstep) if operand.along_k else (hint.rstep, length)
+    operand, length, dtype = product.gemm.operands[side], hint.block[side], inputs_of(product)[side]
+    size = itemsize(dtype)
+    turned = size == 1 and not operand.along_k
+    k_major = operand.along_k or turned
+    rows, width = (length, hint.rstep) if k_major else (hint.rstep, length)
     own, second = hint.warpgroup[side], product.second_b if side else None
-    copyable = common_lanes(product, (operand, second) if second else (operand,), dtype)
-    is_async = hint.use_tma or bool(copyable)
+    copyable = 0 if turned else common_lanes(product, (operand, second) if second else (operand,), dtype)
+    is_async, widest = hint.use_tma or bool(copyable), widest_lanes(product, operand, size)
     return Tile(
-        name, operand, dtype, ITEMSIZE, length, length // own, own // SQUARE, operand.along_k,
+        name, operand, dtype, size, length, length // own, own // SQUARE, k_major,
         transform=0, rows=rows, width=width, padding=0, permuted=True,
-        lanes=copyable or widest_lanes(product, operand, ITEMSIZE),
+        lanes=copyable or min(widest, WORD_BYTES if turned else widest),
         is_async=is_async, stages=hint.pipeline_stage if is_async else LEAST_COPIED_STAGES, second=second,
     )  # fmt: skip
