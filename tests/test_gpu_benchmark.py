@@ -265,6 +265,16 @@ def test_pytorchs_fused_4_bit_kernel_computes_the_workload():
     assert "less exact" in peer_verdict({3: as_array(call())}, answer).message
 
 
+@pytest.mark.thorough
+def test_pytorchs_scaled_product_computes_the_fp8_workload():
+    from benchmarks.gpu.pytorch import Peer, as_array
+
+    arguments = arguments_for(parse((pack.ROOT / "tests/workloads/check/llm/matmul_fp8.py").read_text()))
+    x, weight, rows, columns, _ = widened(arguments)
+    got = as_array(Peer("matmul_fp8", arguments[:-1], "cpu").eager()())
+    np.testing.assert_allclose(got.astype(float), x @ weight.T * rows[:, None] * columns, 2**-7, 1e-4)
+
+
 def test_a_peer_may_round_more_than_tunery_but_not_compute_something_else():
     right = np.arange(1, 9, dtype=np.float32)
     answer = Answer([np.zeros_like(right)], {0: Expected(right, np.full(8, 1e-6))}, 0)

@@ -32,6 +32,12 @@ def _fused_int4(a: Tensor, packed: Tensor, scale: Tensor) -> Callable[[], Tensor
     return functools.partial(torch._weight_int4pack_mm, a, weights, *groups)
 
 
+def _fp8(a: Tensor, b: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Fast accumulation would never add the tensor cores' short sums into float32."""
+    scales = rows[:, None], columns[None]
+    return torch._scaled_mm(a, b.T, *scales, out_dtype=torch.bfloat16, use_fast_accum=False)
+
+
 def _channels_last(a: Tensor) -> Tensor:
     return a.permute(0, 3, 1, 2)
 
@@ -75,6 +81,7 @@ PEERS: dict[str, Callable[..., Tensor]] = {
     "matmul_f16_bias_silu": lambda a, b, bias: functional.silu(functional.linear(a, b, bias), inplace=True),
     "matmul_f16_nn": lambda a, b: a @ b,
     "matmul_f32": lambda a, b: a @ b,
+    "matmul_fp8": _fp8,
     "matmul_int4": _int4,
     "matmul_int8": lambda a, b: torch._int_mm(a, b.T),
     "max_pool": lambda a: functional.max_pool2d(a, 3, stride=2, padding=1).permute(0, 2, 3, 1),

@@ -64,7 +64,7 @@ def as_array(tensor: torch.Tensor) -> Array:
 
 
 def _tensor(array: Array) -> torch.Tensor:
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype.name.startswith(("bfloat16", "float8")):
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
     # PyTorch has no shifts for uint32.
     return torch.from_numpy(array.view(np.int32) if array.dtype == np.uint32 else array)
