@@ -1,6 +1,6 @@
-"""Tunes two published models from an empty database, and times them beside ONNX Runtime and untuned TVM.
+"""Tunes published models from an empty database, and times them beside ONNX Runtime and untuned TVM.
 
-python -m benchmarks.models [minilm] [resnet18] [--tokens 128] [--threads 1] [--trials 32]
+python -m benchmarks.models [MODEL ...] [--tokens 128] [--threads 1] [--trials 32]
 """
 
 import argparse
@@ -22,7 +22,8 @@ import tvm_ffi
 from tvm import relax
 
 import tunery
-from benchmarks.published_models import MODELS, TOKENS, Published, minilm
+from benchmarks.published_models import MODELS, TEXT_MODELS, TOKENS, Published
+from tunery.models.library import save_model
 from tunery_models.onnx.file import load_onnx
 
 # The largest error, as a part of the largest output.
@@ -54,6 +55,8 @@ def measure(name: str, model: Published, options: argparse.Namespace) -> bool:
     print(f"  second run  {seconds_again:.0f} s, {second.trials} trials, same module: {unchanged}")
     for kernel in first.misses:
         print(f"  NOT TUNED   {kernel.name}: {kernel.problem}")
+    size, given = _library_bytes(tuned, first), model.path.stat().st_size
+    print(f"  library     {size / 1e6:.1f} MB, {size / given:.2f} times the model's {given / 1e6:.1f} MB")
 
     inputs = [tvm.runtime.tensor(array) for array in model.inputs.values()]
     ours, plain = (
@@ -68,6 +71,12 @@ def measure(name: str, model: Published, options: argparse.Namespace) -> bool:
     (expected,) = calls["ONNX Runtime"]()
     error = np.abs(calls["Tunery"]().numpy() - expected).max() / np.abs(expected).max()
     print(f"  error       {error:.1e} of the largest output, against ONNX Runtime")
+    tolerance = TOLERANCE
+    if model.original:
+        # One activation that rounds the other way sets off many. The model's own check is the strict one.
+        (exact,) = _session(model.original, options.threads).run(None, model.inputs)
+        tolerance = np.abs(expected - exact).max() / np.abs(expected).max()
+        print(f"              {tolerance:.1e} is ONNX Runtime's own, against the float32 model")
     times = _interleaved(calls, options.rounds)
     for label, summary in (("median", statistics.median), ("least", min)):
         own = summary(times["Tunery"])
@@ -75,7 +84,13 @@ def measure(name: str, model: Published, options: argparse.Namespace) -> bool:
             ratio = f"; Tunery runs at {summary(samples) / own:.2f} times its speed" * (peer != "Tunery")
             print(f"  {peer:<13}{label:<7}{1e3 * summary(samples):9.2f} ms{ratio}")
     _show_profile(_profile(ours, calls["Tunery"], options.rounds), first)
-    return bool(error < TOLERANCE and unchanged and not second.trials and not first.misses)
+    return bool(error < tolerance and unchanged and not second.trials and not first.misses)
+
+
+def _library_bytes(tuned: Any, report: tunery.ModelReport) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(tuned, report, Path(folder), "model")
+        return Path(folder, "libmodel.so").stat().st_size
 
 
 def _timed(call: Call) -> tuple[Any, float]:
@@ -135,7 +150,7 @@ def _show_profile(spent: Counter[str], report: tunery.ModelReport) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)}; by default both")
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)}; by default all")
     parser.add_argument("--tokens", type=int, default=TOKENS, help="of minilm's text, up to 512")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--trials", type=int, help="the most for one kernel")
@@ -147,7 +162,8 @@ def main() -> None:
     os.environ.pop("TUNERY_SERVER", None)
     os.environ.pop("TUNERY_DATABASE_URL", None)
     os.environ["TVM_NUM_THREADS"] = str(options.threads)
-    passed, models = [], MODELS | {"minilm": functools.partial(minilm, tokens=options.tokens)}
+    texts = {name: functools.partial(model, tokens=options.tokens) for name, model in TEXT_MODELS.items()}
+    passed, models = [], MODELS | texts
     with tempfile.TemporaryDirectory() as folder:
         for name in options.models or MODELS:
             os.environ["TUNERY_HOME"] = options.home or str(Path(folder, name))

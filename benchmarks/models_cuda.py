@@ -42,7 +42,7 @@ def all_compile(name: str, model: Published, target: str, trials: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)}; by default both")
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)}; by default the float32 ones")
     parser.add_argument("--target", default="h100")
     parser.add_argument("--trials", type=int, default=1)
     options = parser.parse_args()
@@ -54,7 +54,7 @@ def main() -> None:
         os.environ["TUNERY_HOME"] = folder
         passed = [
             all_compile(name, MODELS[name](Path(folder)), options.target, options.trials)
-            for name in options.models or MODELS
+            for name in options.models or ("minilm", "resnet18")
         ]
     sys.exit(not all(passed))
 

@@ -1,5 +1,6 @@
-"""Two published models, each as an ONNX file with sample inputs. They are fetched from Hugging Face."""
+"""Published models, each as an ONNX file with sample inputs. They are fetched from Hugging Face."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +12,15 @@ from onnx import helper, numpy_helper
 from safetensors.numpy import load_file
 
 TOKENS = 128
+_MINILM = "Xenova/all-MiniLM-L6-v2"
 
 
 @dataclass(frozen=True)
 class Published:
     path: Path
     inputs: dict[str, np.ndarray]
+    # The float32 model, if this one rounds its activations.
+    original: Path | None = None
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -28,7 +32,30 @@ def minilm(folder: Path, tokens: int = TOKENS) -> Published:
     ids = np.random.default_rng(0).integers(1000, 30000, (1, tokens))
     mask = (np.arange(tokens) < tokens - tokens // 8).astype(np.int64)[None]
     inputs = {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-    return Published(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")), inputs)
+    return Published(Path(hf_hub_download(_MINILM, "onnx/model.onnx")), inputs)
+
+
+def minilm_int8(folder: Path, tokens: int = TOKENS) -> Published:
+    whole = minilm(folder, tokens)
+    return Published(Path(hf_hub_download(_MINILM, "onnx/model_quantized.onnx")), whole.inputs, whole.path)
+
+
+def minilm_w4a32(folder: Path, tokens: int = TOKENS, level: int | None = None) -> Published:
+    """By ONNX Runtime's own tool, with the defaults of its command line."""
+    from onnxruntime.quantization import matmul_nbits_quantizer as tool
+
+    tool.logger.setLevel(logging.WARNING)
+    whole, path = minilm(folder, tokens), folder / f"minilm_4_bits_{level}.onnx"
+    quantizer = tool.MatMulNBitsQuantizer(
+        onnx.load(whole.path), block_size=32, is_symmetric=True, accuracy_level=level
+    )
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(path))
+    return Published(path, whole.inputs, whole.path if level == 4 else None)
+
+
+def minilm_w4a8(folder: Path, tokens: int = TOKENS) -> Published:
+    return minilm_w4a32(folder, tokens, level=4)
 
 
 def resnet18(folder: Path) -> Published:
@@ -74,4 +101,5 @@ def _resnet_nodes(weights: dict[str, np.ndarray]) -> list[onnx.NodeProto]:
     return nodes
 
 
-MODELS: dict[str, Callable[[Path], Published]] = {"minilm": minilm, "resnet18": resnet18}
+TEXT_MODELS = {model.__name__: model for model in (minilm, minilm_int8, minilm_w4a32, minilm_w4a8)}
+MODELS: dict[str, Callable[[Path], Published]] = {**TEXT_MODELS, "resnet18": resnet18}

@@ -17,7 +17,7 @@ Module = Any
 ELEMENTWISE = (
     *("add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "clip", "astype", "where"),
     *("less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "logical_not", "logical_and"),
-    *("abs", "negative", "square", "sqrt", "rsqrt", "exp", "log", "erf", "tanh", "sigmoid"),
+    *("abs", "negative", "square", "sqrt", "rsqrt", "exp", "log", "erf", "tanh", "sigmoid", "round"),
     *("nn.relu", "nn.leakyrelu", "nn.gelu", "nn.gelu_tanh", "nn.silu", "nn.softplus"),
 )
 

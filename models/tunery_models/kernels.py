@@ -10,13 +10,14 @@ from tvm import ir, relax, tirx
 
 from tunery_core.errors import BadInput
 from tunery_core.evaluate import Undecidable, size_of
-from tunery_core.ir import scalars, substitute, symbols
+from tunery_core.ir import LAYOUT_FREE, scalars, substitute, symbols
 from tunery_core.nodes import Expr, PrimFunc, Var
 from tunery_core.script.read import read
 from tunery_core.script.source import prepare
 from tunery_models.gpu_kernels import is_scheduled
 from tunery_models.graph import Module, bindings, dimensions, op_name, relax_functions
 from tunery_models.lowering import LEFT_TO_TVM
+from tunery_models.packing import Weights
 
 _CALLS = ("call_tir", "call_tir_inplace", "call_tir_with_grad")
 
@@ -31,13 +32,15 @@ class Kernel:
     script: str = ""
     shape: Mapping[str, int] | None = None
     problem: str | None = None
+    # The same with its weights as `layout_free_buffers`, if it has any to pack. That is another workload.
+    packable: str | None = None
 
     @property
     def name(self) -> str:
         return self.functions[0]
 
 
-def kernels_of(mod: Module, shape: Mapping[str, int]) -> list[Kernel]:
+def kernels_of(mod: Module, shape: Mapping[str, int], pack: bool = False) -> list[Kernel]:
     """In the order of their first calls. `shape` gives the symbolic dimensions of the model's inputs."""
     _check_shape(mod, shape)
     sites: dict[str, list[Expr]] = {}
@@ -46,8 +49,9 @@ def kernels_of(mod: Module, shape: Mapping[str, int]) -> list[Kernel]:
             if name := _callee(mod, call):
                 sites.setdefault(name, []).append(call)
     distinct: dict[Any, Kernel] = {}
+    weights = Weights(mod) if pack else None
     for name, calls in sites.items():
-        key, kernel = _described(mod, Kernel((name,), len(calls), _output(calls[0])), calls, shape)
+        key, kernel = _described(mod, Kernel((name,), len(calls), _output(calls[0])), calls, shape, weights)
         if known := distinct.get(key):
             kernel = replace(known, functions=(*known.functions, name), calls=known.calls + kernel.calls)
         distinct[key] = kernel
@@ -63,7 +67,7 @@ def _callee(mod: Module, call: Expr) -> str | None:
 
 
 def _described(
-    mod: Module, kernel: Kernel, calls: list[Expr], shape: Mapping[str, int]
+    mod: Module, kernel: Kernel, calls: list[Expr], shape: Mapping[str, int], weights: Weights | None
 ) -> tuple[Any, Kernel]:
     if op_name(calls[0]) in LEFT_TO_TVM:
         return kernel.name, replace(kernel, problem="TVM writes this operator itself, for each target")
@@ -75,12 +79,17 @@ def _described(
         named = {old: tirx.Var(f"n{n}_{size}", old.ty) for n, (old, size) in enumerate(sizes.items())}
         own = {str(named[symbol].name): size for symbol, size in sizes.items()}
         spelled = "kernel_" * (not kernel.name[0].isalpha()) + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
-        script = str(substitute(func, named).with_attr("global_symbol", spelled[:100]).script())
+        func = substitute(func, named).with_attr("global_symbol", spelled[:100])
+        script = str(func.script())
         # What a server would refuse is known here, so that it can't spoil the others' request.
         workload, _ = read(prepare(script), own)
     except BadInput as error:
         return kernel.name, replace(kernel, problem=error.cause)
-    return (workload.key, *own.values()), replace(kernel, script=script, shape=own)
+    free = weights.packable(kernel.name, calls) if weights else []
+    packable = str(func.with_attr(LAYOUT_FREE, free).script()) if free else None
+    return (workload.key, tuple(free), *own.values()), replace(
+        kernel, script=script, shape=own, packable=packable
+    )
 
 
 def _sizes(func: PrimFunc, call: Expr, shape: Mapping[str, int]) -> dict[Var, int]:

@@ -31,7 +31,7 @@ class Effect:
 class Executable:
     def __init__(self, mod: Module, target: Any, device: Any) -> None:
         self._device = device
-        self._built = _in_a_thread(lambda: tvm.compile(mod, target))
+        self._built = in_a_thread(lambda: tvm.compile(mod, target))
 
     def run(self, entry: str, arguments: Sequence[Any], after_each: Observer | None = None) -> list[Array]:
         def instrument(_: Any, name: str, before: bool, result: Any, *operands: Any) -> int:
@@ -48,7 +48,7 @@ class Executable:
             machine.set_instrument(instrument)
             return list(_arrays(machine[entry](*operands)))
 
-        return _in_a_thread(call)
+        return in_a_thread(call)
 
     def _argument(self, machine: Any, value: Any) -> Any:
         if isinstance(value, Effect):
@@ -77,7 +77,7 @@ def as_tuned(tuned: Module) -> Executable | None:
     return None if place is None else Executable(tuned, *place)
 
 
-def _in_a_thread(work: Callable[[], Outcome]) -> Outcome:
+def in_a_thread(work: Callable[[], Outcome]) -> Outcome:
     """TVM keeps a current target, a pass context and a pool of workers for each thread.
 
     A pool left in the caller's thread would pin it to one core, and hang the processes that it forks.

@@ -4,10 +4,12 @@ import numpy as np
 import onnx
 import onnxruntime
 import tvm
+import tvm_ffi
 from onnx import helper, numpy_helper
 from tvm import relax
 
 from tunery.models.tuning import CheckedModel
+from tunery_models.graph import bindings, operands, relax_functions
 
 
 class OnnxGraph:
@@ -27,14 +29,17 @@ class OnnxGraph:
     def weights(self, *shape):
         return self.constant(self.rng.standard_normal(shape) / 3)
 
-    def __call__(self, op, *inputs, **attributes):
-        self._nodes.append(helper.make_node(op, inputs, [f"v{len(self._nodes)}"], **attributes))
-        return self._nodes[-1].output[0]
+    def __call__(self, op, *inputs, results=1, **attributes):
+        outputs = [f"v{len(self._nodes)}" + "_" * number for number in range(results)]
+        self._nodes.append(helper.make_node(op, inputs, outputs, **attributes))
+        return outputs if results > 1 else outputs[0]
 
     def save(self, path, *outputs, opset=17, **options):
         results = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self._nodes, "model", self._inputs, results, self._weights)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
+        domains = {node.domain: 1 for node in self._nodes} | {"": opset}
+        imports = [helper.make_opsetid(*entry) for entry in domains.items()]
+        model = helper.make_model(graph, opset_imports=imports, ir_version=8 if opset < 21 else 10)
         onnx.save(model, path, **options)
         return path
 
@@ -90,3 +95,13 @@ def run(mod, *arguments, target="llvm"):
     machine = relax.VirtualMachine(tvm.compile(mod, target), tvm.cpu())
     out = machine["main"](*(tvm.runtime.tensor(a) if isinstance(a, np.ndarray) else a for a in arguments))
     return [part.numpy() for part in ([out] if isinstance(out, tvm.runtime.Tensor) else out)]
+
+
+def constant_bytes(mod):
+    """What a library holds of them: equal ones once."""
+    found = {}
+    for _, func in relax_functions(mod):
+        for constant in (x for binding in bindings(func) for x in operands(binding.value)):
+            if isinstance(constant, tvm.ir.GenericConst):
+                found[tvm_ffi.structural_hash(constant)] = constant.value.numpy().nbytes
+    return sum(found.values())

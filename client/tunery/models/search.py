@@ -6,7 +6,7 @@ So the run ends on the shares that the stored results give, and a second run ask
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tunery import display
 from tunery.backend import Backend, follow, submitted
@@ -33,6 +33,15 @@ def search(backend: Backend, tally: Tally, asked: JobRequest) -> None:
         # Nothing is timed, so more trials would find nothing faster.
         _run(backend, tally, asked, dict.fromkeys(kernels, asked.trials or limits.DEFAULT_EMULATED_TRIALS))
         return
+    _spend(backend, tally, asked, kernels)
+    # Without its marks a kernel is another workload: the one that an export, a model with its weights as
+    # parameters and the first release ask for. It keeps a result, which may be the faster.
+    if marked := [kernel for kernel in kernels if kernel.packable]:
+        once = asked.model_copy(update={"retune": False, "seconds": None})
+        _run(backend, tally, once, dict.fromkeys(marked, 1), pack=False)
+
+
+def _spend(backend: Backend, tally: Tally, asked: JobRequest, kernels: Sequence[Kernel]) -> None:
     most, start = asked.trials or limits.DEFAULT_TRIALS, time.monotonic()
     given = dict.fromkeys(kernels, budget(0, most))
     _run(backend, tally, asked.model_copy(update={"retune": False, "seconds": None}), given)
@@ -46,12 +55,15 @@ def search(backend: Backend, tally: Tally, asked: JobRequest) -> None:
         given, retune = given | owed, False
 
 
-def _run(backend: Backend, tally: Tally, asked: JobRequest, budgets: Mapping[Kernel, int]) -> None:
+def _run(
+    backend: Backend, tally: Tally, asked: JobRequest, budgets: Mapping[Kernel, int], pack: bool = True
+) -> None:
     total = sum(budgets.values())
     requests = [
         asked.model_copy(
             update={
-                "script": kernel.script,
+                "script": (pack and kernel.packable) or kernel.script,
+                "pack": bool(pack and kernel.packable),
                 "shape": kernel.shape,
                 "trials": trials,
                 "seconds": asked.seconds and asked.seconds * trials / total,
@@ -68,4 +80,4 @@ def _run(backend: Backend, tally: Tally, asked: JobRequest, budgets: Mapping[Ker
                 )
                 display.err.print(f"{label}: up to {budgets[kernel]} trials{waiting}")
             with display.progress(label) as show:
-                tally.add_job(kernel, follow(backend, job, show))
+                (tally.add_job if pack else tally.add_rival)(kernel, follow(backend, job, show))

@@ -1,5 +1,6 @@
 """What is known of each kernel so far."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -27,6 +28,11 @@ class Tally:
         else:
             self.results[kernel] = result
 
+    def add_if_faster(self, kernel: Kernel, result: wire.Result) -> None:
+        known = self.results.get(kernel)
+        if known is None or (result.latency_ms or math.inf) < (known.latency_ms or math.inf):
+            self.add_result(kernel, result)
+
     def add_job(self, kernel: Kernel, job: wire.Job) -> None:
         """Where a later job fails, the earlier result stands."""
         self._trials[kernel] += job.trials_done
@@ -38,6 +44,14 @@ class Tally:
             self.problems[kernel] = f"job {job.id} " + (
                 f"failed: {job.error}" if job.error else "was cancelled"
             )
+
+    def add_rival(self, kernel: Kernel, job: wire.Job) -> None:
+        """A job for another workload that computes the same."""
+        self._trials[kernel] += job.trials_done
+        if job.best is not None:
+            self.add_if_faster(kernel, job.best)
+            if self.results.get(kernel) is job.best:
+                self._jobs[kernel] = job
 
     @property
     def found(self) -> set[str]:

@@ -1,7 +1,7 @@
 """The two ways to schedule a model: by tuning, and by lookup alone. Both compare it with its source."""
 
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +13,14 @@ from tunery.models.report import ModelReport
 from tunery.models.search import search
 from tunery.models.tally import Tally
 from tunery.scripts import ONNX_ADVICE, is_onnx
+from tunery_backends.registry import backend_of
 from tunery_core import limits
 from tunery_core.errors import BadInput, NotFound, TuningFailed
-from tunery_core.wire import JobRequest, Json, LookupRequest, Question
+from tunery_core.wire import JobRequest, Json, LookupRequest, Question, Result
 from tunery_models.checking.check import Check, lower_source
 from tunery_models.checking.inputs import given_inputs
 from tunery_models.graph import Module, relax_functions
-from tunery_models.kernels import kernels_of
+from tunery_models.kernels import Kernel, kernels_of
 from tunery_models.lowering import fused, fusions
 from tunery_models.relax_source import RelaxSource, entries
 from tunery_models.scheduled import with_schedules
@@ -32,6 +33,7 @@ class CheckedModel:
     """A model that is lowered, and agrees with its source. `inputs` are for its first function.
 
     With `look_up` its tally starts with the stored results, and a fusion with none gives way to its parts.
+    With `pack` its kernels may have their weights packed.
     """
 
     def __init__(
@@ -40,12 +42,14 @@ class CheckedModel:
         shape: Mapping[str, int] | None,
         inputs: Any,
         look_up: Callable[[Tally], None] | None = None,
+        pack: bool = False,
     ) -> None:
+        self._pack = pack
         first, *others = _sources(model)
         given, sizes = given_inputs(first, inputs)
         tuned_for = {**first.sizes, **sizes, **(shape or {})}
         groups, self._lowered = lower_source(first)
-        self.tally = Tally(kernels_of(self._lowered, tuned_for))
+        self.tally = Tally(kernels_of(self._lowered, tuned_for, pack))
         if look_up:
             look_up(self.tally)
             self._fall_back_on_parts(groups, tuned_for, look_up)
@@ -56,7 +60,7 @@ class CheckedModel:
         self, groups: Module, shape: Mapping[str, int], look_up: Callable[[Tally], None]
     ) -> None:
         def looked_up(apart: Collection[str]) -> tuple[Module, Tally]:
-            look_up(tally := Tally(kernels_of(lowered := fused(groups, apart), shape)))
+            look_up(tally := Tally(kernels_of(lowered := fused(groups, apart), shape, self._pack)))
             return lowered, tally
 
         missing = {name: parts for name, parts in fusions(groups).items() if name not in self.tally.found}
@@ -85,7 +89,7 @@ def tune_module(
     backend: Backend, mod: Any, asked: JobRequest, report: Reporter, inputs: Any = None
 ) -> Module:
     device = backend.device(Question(target=asked.target, emulate=asked.emulate))
-    model = CheckedModel(mod, asked.shape, inputs)
+    model = CheckedModel(mod, asked.shape, inputs, pack=_packs(device.target))
     search(backend, model.tally, asked)
     tuned = model.scheduled(device.target)
     report(model.report())
@@ -98,7 +102,9 @@ def lookup_pass(backend: Backend, question: Question, report: Reporter, inputs: 
             target = backend.lookup_device(Question(target=question.target, emulate=question.emulate)).target
         except NotFound:
             target = None
-        model = CheckedModel(mod, question.shape, inputs, lambda tally: _look_up(backend, tally, question))
+        model = CheckedModel(
+            mod, question.shape, inputs, lambda tally: _look_up(backend, tally, question), _packs(target)
+        )
         scheduled = model.scheduled(target)
         report(model.report())
         return scheduled if model.tally.results or "target" in mod.attrs else scheduled.without_attr("target")
@@ -132,14 +138,27 @@ def _sources(model: Any) -> list[Source]:
     return [RelaxSource(model, entry) for entry in entries(model)]
 
 
+def _packs(target: Json | None) -> bool:
+    """The packers run here, as the model is built."""
+    return target is not None and backend_of(target).on_host
+
+
 def _look_up(backend: Backend, tally: Tally, question: Question) -> None:
     kernels = [kernel for kernel in tally.kernels if not kernel.problem]
+    tally.problems |= dict.fromkeys(kernels, "it has no result for this target yet; `tune_module` finds one")
+    packable = {kernel: kernel.packable for kernel in kernels if kernel.packable}
+    for scripts, pack in (packable, True), ({kernel: kernel.script for kernel in kernels}, False):
+        for kernel, result in _stored(backend, scripts, question.model_copy(update={"pack": pack})):
+            tally.add_if_faster(kernel, result)
+
+
+def _stored(
+    backend: Backend, scripts: Mapping[Kernel, str], question: Question
+) -> Iterator[tuple[Kernel, Result]]:
+    kernels = list(scripts)
     for start in range(0, len(kernels), limits.LOOKUP_SCRIPTS):
         some = kernels[start : start + limits.LOOKUP_SCRIPTS]
         shape = {name: size for kernel in some for name, size in (kernel.shape or {}).items()}
-        fields = {**dict(question), "shape": shape, "scripts": [kernel.script for kernel in some]}
-        for kernel, result in zip(some, backend.lookup(LookupRequest.checked(fields)), strict=True):
-            if result is None:
-                tally.problems[kernel] = "it has no result for this target yet; `tune_module` finds one"
-            else:
-                tally.add_result(kernel, result)
+        fields = {**dict(question), "shape": shape, "scripts": [scripts[kernel] for kernel in some]}
+        results = backend.lookup(LookupRequest.checked(fields))
+        yield from ((kernel, result) for kernel, result in zip(some, results, strict=True) if result)

@@ -129,13 +129,6 @@ def bit_shift(node: Operation) -> Expr:
     return shifted if keeps_sign else op.where(is_inside, shifted, like(x, 0))
 
 
-def dynamic_quantize(node: Operation) -> list[Expr]:
-    """For data that is all zeros, TVM divides by a scale of 0."""
-    results = [node.emit(part) for part in node.by_tvm(node.data).fields]
-    is_flat = node.emit(op.equal(results[1], like(results[1], 0)))
-    return [op.where(is_flat, like(x, flat), x) for x, flat in zip(results, (0, 1, 0), strict=True)]
-
-
 CONVERTERS: dict[str, Converter] = {
     "IsInf": is_infinite,
     "ReduceMax": functools.partial(extreme, sign=1),
@@ -150,5 +143,4 @@ CONVERTERS: dict[str, Converter] = {
     "Pow": power,
     "Mod": remainder,
     "BitShift": bit_shift,
-    "DynamicQuantizeLinear": dynamic_quantize,
 }

@@ -24,7 +24,7 @@ from tunery_core.ir import find
 from tunery_core.nodes import Expr
 from tunery_core.tensors import Array
 from tunery_models import widening
-from tunery_models.graph import Module, building, constant, dimensions, rewriting
+from tunery_models.graph import Module, building, constant, rewriting
 from tunery_models.lowering import last_line
 from tunery_models.onnx.graphs import (
     Node,
@@ -36,9 +36,11 @@ from tunery_models.onnx.graphs import (
     operands_of,
     schema_of,
 )
-from tunery_models.onnx.operation import Operation, shape_of, unless
-from tunery_models.onnx.operators import CONVERTERS, EXPANDED, SETTINGS
+from tunery_models.onnx.operation import Operation, has_fixed_shape, shape_of, unless
+from tunery_models.onnx.operators import BY_DOMAIN, EXPANDED, SETTINGS
+from tunery_models.onnx.quantized_operands import dequantized
 from tunery_models.onnx.runtime import Runtime
+from tunery_models.quantized.tensor import Quantized
 
 # By name: an array where it is known, and else a Relax expression.
 Scope = MutableMapping[str, Any]
@@ -105,6 +107,8 @@ class _Importer:
         self._tvm = onnx_frontend.ONNXGraphImporter({}, "float32")
         self._builder, self._known_to_tvm = self._tvm.bb, set(onnx_frontend._get_convert_map())
         self._params: dict[Expr, Input] = {}
+        # By the identity of a value in a scope, which is kept alive here.
+        self._dequantized: dict[int, tuple[Any, Quantized]] = {}
 
     def module(
         self, weights: Mapping[str, Array], fixed: Mapping[str, Array], nodes: Sequence[Node], outputs: Any
@@ -138,7 +142,7 @@ class _Importer:
     def _convert_all(self, nodes: Sequence[Node], scope: Scope) -> None:
         for node in nodes:
             try:
-                results = self._convert(node, scope)
+                results, codes = self._convert(node, scope), self._codes_behind(node, scope)
             except _Refused as inner:
                 cause = inner.cause.replace(_FAILED, f"{_FAILED}{label(node)}, at its ", 1)
                 raise _Refused(cause, inner.settings) from inner.__cause__
@@ -146,6 +150,19 @@ class _Importer:
                 cause = f"{_FAILED}{label(node)}: {last_line(error)}"
                 raise _Refused(cause, self._settings(node, scope)) from error
             scope.update(results)
+            if codes:
+                self._dequantized[id(scope[node.output[0]])] = scope[node.output[0]], codes
+
+    def _codes_behind(self, node: Node, scope: Scope) -> Quantized | None:
+        """A product or a gather then reads those, and the floats are dropped unless others need them."""
+        if node.op_type == "Transpose" and (codes := self._quantized(scope[node.input[0]])):
+            return codes.transposed(attributes_of(node).get("perm", range(len(codes.shape))[::-1]))
+        if node.op_type != "DequantizeLinear":
+            return None
+        return dequantized([scope.get(name) for name in [*node.input, ""][:3]], attributes_of(node))
+
+    def _quantized(self, value: Any) -> Quantized | None:
+        return self._dequantized.get(id(value), (None, None))[1]
 
     def _convert(self, node: Node, scope: Scope) -> Mapping[str, Any]:
         names = operands_of(node)
@@ -155,7 +172,7 @@ class _Importer:
             _RANDOM
         ):
             return self._runtime.run(node, scope)
-        if node.op_type in ("Shape", "Size") and _has_fixed_shape(data := scope[node.input[0]]):
+        if node.op_type in ("Shape", "Size") and has_fixed_shape(data := scope[node.input[0]]):
             shape, cut = np.array(shape_of(data), np.int64), attributes_of(node)
             size = np.asarray(shape.prod())
             return {
@@ -188,11 +205,17 @@ class _Importer:
             attributes["tvm_custom"] = {"name": node.name, "num_outputs": len(node.output)}
             return self._tvm._convert_operator(op, onnx_frontend.onnx_input(operands), attributes, opset)
 
-        values = (scope[name] if name else None for name in node.input)
-        operands = [_expression(x) if isinstance(x, list | np.ndarray) else x for x in values]
-        if op in CONVERTERS and not domain_of(node):
-            value = CONVERTERS[op](
-                Operation(self._builder, operands, attributes_of(node), count, opset, by_tvm)
+        values = [scope[name] if name else None for name in node.input]
+        # TVM has no constants of under 8 bits.
+        stays = (0, 3) if op == "GatherBlockQuantized" else ()
+        operands = [
+            _expression(x) if isinstance(x, list | np.ndarray) and position not in stays else x
+            for position, x in enumerate(values)
+        ]
+        if converter := BY_DOMAIN.get(domain_of(node), {}).get(op):
+            codes = [self._quantized(x) for x in values]
+            value = converter(
+                Operation(self._builder, operands, codes, attributes_of(node), count, opset, by_tvm)
             )
         elif op in self._known_to_tvm and domain_of(node) in ("", "com.microsoft"):
             value = by_tvm(*operands)
@@ -285,17 +308,12 @@ def _field(fields: Expr, number: int) -> Expr:
     return fields[number] if isinstance(fields, relax.Tuple) else relax.TupleGetItem(fields, number)
 
 
-def _has_fixed_shape(value: Expr) -> bool:
-    extents = dimensions(value)
-    return extents is not None and not find(extents, ir.Var)
-
-
 def _type_of(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         dtype, shape = value.dtype, list(value.shape)
     else:
         dtype = np.dtype(str(value.ty.dtype))
-        shape = shape_of(value) if _has_fixed_shape(value) else [None] * value.ty.ndim
+        shape = shape_of(value) if has_fixed_shape(value) else [None] * value.ty.ndim
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
 
 

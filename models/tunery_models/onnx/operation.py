@@ -8,17 +8,20 @@ import numpy as np
 from tvm import ir, relax, tirx
 
 from tunery_core.halves import HALVES
+from tunery_core.ir import find
 from tunery_core.nodes import Expr
 from tunery_core.tensors import Array
 from tunery_models.graph import constant, dimensions
+from tunery_models.quantized.tensor import Quantized
 
 
 @dataclass(frozen=True, eq=False)
 class Operation:
     builder: Any
-    # None for one that is left out.
-    # Expressions, with None for one that is left out.
+    # Expressions, with None for one that is left out. A constant of under 8 bits stays an array.
     operands: Sequence[Any]
+    # For each operand that a DequantizeLinear has made, what that was given.
+    quantized: Sequence[Quantized | None]
     attributes: Mapping[str, Any]
     # How many results it has, up to the last that is named.
     results: int
@@ -54,6 +57,11 @@ class Operation:
 
 # Returns the result, or a list of them.
 Converter = Callable[[Operation], Any]
+
+
+def has_fixed_shape(value: Expr) -> bool:
+    extents = dimensions(value)
+    return extents is not None and not find(extents, ir.Var)
 
 
 def shape_of(x: Expr) -> list[int]:

@@ -6,7 +6,7 @@ from tvm import ir, relax
 from tunery_core.ir import is_constant
 from tunery_core.nodes import Expr
 from tunery_models.graph import dimensions
-from tunery_models.onnx import arithmetic, norms, resize, windows
+from tunery_models.onnx import arithmetic, norms, quantized, resize, windows
 from tunery_models.onnx.operation import Converter, Operation, like, shape_of, unless
 
 op = relax.op
@@ -100,6 +100,7 @@ CONVERTERS: dict[str, Converter] = {
     **resize.CONVERTERS,
     **windows.CONVERTERS,
     **arithmetic.CONVERTERS,
+    **quantized.CONVERTERS,
     "TopK": top_k,
     "Concat": concatenation,
     "Split": split,
@@ -109,3 +110,4 @@ CONVERTERS: dict[str, Converter] = {
     "Dropout": dropout,
     "Cast": cast,
 }
+BY_DOMAIN = {"": CONVERTERS, "com.microsoft": quantized.MICROSOFT}

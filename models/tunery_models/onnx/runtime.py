@@ -3,6 +3,7 @@
 Given a whole graph, it would fuse quantised operators into ones that round otherwise or saturate.
 """
 
+import hashlib
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -11,9 +12,19 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import helper
+from onnx import helper, numpy_helper
 
-from tunery_models.onnx.graphs import Node, Opsets, domain_of, model_of, operands_of, schema_of, subgraphs
+from tunery_models.onnx.graphs import (
+    Node,
+    Opsets,
+    attributes_of,
+    domain_of,
+    model_of,
+    operands_of,
+    schema_of,
+    subgraphs,
+)
+from tunery_models.onnx.quantized_operands import rounds_activations
 
 # By name: arrays, and lists of them.
 Values = Mapping[str, Any]
@@ -23,6 +34,13 @@ _FOREIGN = ("bfloat16", "float8", "float4", "float6", "int4", "int2")
 # Any other error of a run is about the operands, such as an index out of range.
 _LACKING = re.compile("unsupported|not.(implemented|supported)", re.IGNORECASE)
 _CASTS = ("Cast", "CastLike", "BitCast")
+# By operator, the positions of its codes and their zero points.
+_CODES: dict[str, list[list[int]]] = {
+    **{op: [[0, 2], [1, 3]] for op in ("MatMulInteger", "ConvInteger")},
+    **{op: [[0, 2], [3, 5], [7]] for op in ("QLinearMatMul", "QLinearConv")},
+}
+# By operator, its one operand that needn't be a constant. Otherwise ONNX Runtime would take another kernel.
+_VARYING = {"MatMulNBits": "x0", "GatherBlockQuantized": "x1"}
 
 
 class Runtime:
@@ -38,8 +56,12 @@ class Runtime:
             raise ValueError("it is in training mode, which is random")
         if not subgraphs(node):
             node, operands = _anonymous(node, operands)
-        if node.op_type == "MatMulInteger":
-            operands = _without_signs(node, operands)
+        if node.op_type in _CODES:
+            is_signed = "x7" in operands and operands["x7"].dtype == np.int8
+            (result,) = self._run(node, _without_signs(node, operands))
+            return {results[0]: np.asarray(result ^ 0x80).view(np.int8) if is_signed else result}
+        if rounds_its_input(node, operands) and attributes_of(node).get("bits") == 2:
+            operands["x0"] = _in_steps(operands["x0"], attributes_of(node)["block_size"])
         if node.op_type not in _CASTS and not subgraphs(node) and any(map(_is_bfloat16, operands.values())):
             return dict(zip(results, self._by_float32(node, operands), strict=True))
         return dict(zip(results, self._run(node, operands), strict=True))
@@ -59,8 +81,11 @@ class Runtime:
         if schema and not subgraphs(node):
             # ONNX Runtime may know this operator, and not yet the model's operator set.
             opsets = {domain_of(node): max(schema.since_version, min(opsets[domain_of(node)], 7))}
+        fixed = {name: x for name, x in operands.items() if _VARYING.get(node.op_type, name) != name}
+        operands = {name: x for name, x in operands.items() if name not in fixed}
         model = model_of(node, _types(operands), opsets)
-        if (key := model.SerializeToString()) not in self._sessions:
+        model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in fixed.items())
+        if (key := hashlib.sha256(model.SerializeToString()).digest()) not in self._sessions:
             self._sessions[key] = _session(model)
         results = self._sessions[key](operands)
         return [result if isinstance(result, list | None) else np.asarray(result) for result in results]
@@ -118,13 +143,31 @@ def _anonymous(node: Node, operands: Values) -> tuple[Node, dict[str, Any]]:
 
 def _without_signs(node: Node, operands: dict[str, Any]) -> dict[str, Any]:
     """Without VNNI, a product with signed bytes saturates. Moving the zero points too changes no result."""
-    for data, zero in (("x0", "x2"), ("x1", "x3")):
-        operands.setdefault(zero, np.zeros((), operands[data].dtype))
-        for name in (data, zero):
+    for positions in _CODES[node.op_type]:
+        names = [f"x{position}" for position in positions]
+        operands.setdefault(names[-1], np.zeros((), operands[names[0]].dtype))
+        for name in names:
             if operands[name].dtype == np.int8:
                 operands[name] = np.asarray(operands[name].view(np.uint8) ^ 0x80)
     node.input[:] = sorted(operands)
     return operands
+
+
+def rounds_its_input(node: Node, values: Values) -> bool:
+    if node.op_type != "MatMulNBits":
+        return False
+    zero = values.get(node.input[3]) if len(node.input) > 3 else None
+    return rounds_activations(attributes_of(node), None if zero is None else zero.dtype.name)
+
+
+def _in_steps(x: Any, size: int) -> Any:
+    """Rounded by blocks, which ONNX Runtime does for 2-bit weights only on some CPUs. Twice is as once."""
+    length = x.shape[-1]
+    rows = np.pad(x.reshape(-1, length).astype(np.float32), [(0, 0), (0, -length % size)])
+    blocks = rows.reshape(len(rows), -1, size)
+    peaks = np.abs(blocks).max(-1, keepdims=True).clip(2.0**-120)
+    rounded = np.rint(blocks * (127 / peaks)) * (peaks / 127)
+    return rounded.reshape(rows.shape)[:, :length].reshape(x.shape).astype(x.dtype)
 
 
 def _drops(ratio: Any = None, trains: Any = None) -> bool:

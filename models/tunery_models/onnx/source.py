@@ -14,8 +14,8 @@ from tunery_models.checking.rounding import rounding_of
 from tunery_models.graph import Module
 from tunery_models.onnx.graphs import Node, Opsets, label, operands_of, opsets_of
 from tunery_models.onnx.importer import Input, import_graph
-from tunery_models.onnx.runtime import Runtime
-from tunery_models.source import Noise, Source
+from tunery_models.onnx.runtime import Runtime, rounds_its_input
+from tunery_models.source import Noise, Rounding, Source
 
 _QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 
@@ -76,7 +76,7 @@ class OnnxSource(Source):
         last_use = {name: node for node in self.nodes for name in operands_of(node)}
         for node in self.nodes:
             try:
-                results = self.runtime.run(node, values)
+                results = self.runtime.run(node, _shaken(node, values, noise) if noise else values)
             except Exception as error:
                 raise RuntimeError(f"{label(node)}: {' '.join(str(error).split())[-300:]}") from error
             values |= _noisy(node, values, results, noise) if noise else results
@@ -92,24 +92,38 @@ class OnnxSource(Source):
         return replace(self, nodes=self.nodes[:count], outputs=outputs)
 
     def in_segments(self, arguments: Sequence[Any]) -> tuple[Source, list[Any]] | None:
-        varying, cuts, nodes, outputs = set(self.names), list[str](), [], list(self.outputs)
+        # By the name of each new input, that of its value.
+        cuts: dict[str, str] = {}
+        varying, nodes, outputs = set(self.names), [], list(self.outputs)
         for node in self.nodes:
             if varying.intersection(operands_of(node)):
                 varying.update(node.output)
                 if node.op_type in _QUANTISERS:
-                    cuts += node.output
+                    cuts |= {name: name for name in node.output}
                     node = copy.deepcopy(node)
                     node.output[:] = [f"{name}'" for name in node.output]
                     outputs += [node.input[0], *node.output]
+                elif rounds_its_input(node, self.weights):
+                    outputs += [node.input[0]] * (node.input[0] not in outputs)
+                    cuts[f"{node.input[0]} as given"] = node.input[0]
+                    node = copy.deepcopy(node)
+                    node.input[0] += " as given"
             nodes.append(node)
         if not cuts:
             return None
-        values = replace(self, outputs=cuts).run(arguments)
+        values = replace(self, outputs=list(cuts.values())).run(arguments)
         inputs = [Input(name, x.shape, x.dtype, None) for name, x in zip(cuts, values, strict=True)]
         return replace(self, inputs=[*self.inputs, *inputs], nodes=nodes, outputs=outputs), [
             *arguments,
             *values,
         ]
+
+
+def _shaken(node: Node, values: Mapping[str, Any], noise: Noise) -> Mapping[str, Any]:
+    """An operator that rounds its input may break a near tie either way, even in a model's own input."""
+    if not rounds_its_input(node, values):
+        return values
+    return {**values, node.input[0]: noise(values[node.input[0]], Rounding())}
 
 
 def _noisy(node: Node, values: Mapping[str, Any], results: dict[str, Any], noise: Noise) -> dict[str, Any]:

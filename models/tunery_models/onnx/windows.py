@@ -12,13 +12,13 @@ from tunery_models.onnx.operation import Converter, Operation, like, shape_of
 
 
 def max_pool(node: Operation) -> Expr | list[Expr]:
-    window = _Window(node)
+    window = Window(node)
     pooled = node.by_tvm(node.data, auto_pad=None, pads=window.pads)
     return pooled if node.results == 1 else [pooled := node.emit(pooled), _places(node, window, pooled)]
 
 
 def average_pool(node: Operation) -> Expr:
-    window = _Window(node)
+    window = Window(node)
     counts_overhang = node.attributes.get("ceil_mode") and node.attributes.get("count_include_pad")
     if counts_overhang and max(window.dilations) > 1 and np.greater(window.reach, window.after).any():
         raise ValueError(
@@ -29,18 +29,18 @@ def average_pool(node: Operation) -> Expr:
 
 def lp_pool(node: Operation) -> Expr:
     x, p = node.widened(node.data), node.attributes.get("p", 2)
-    total = _sums(node, _Window(node), node.emit(relax.op.power(relax.op.abs(x), like(x, p))))
+    total = _sums(node, Window(node), node.emit(relax.op.power(relax.op.abs(x), like(x, p))))
     return relax.op.astype(relax.op.power(total, like(x, 1 / p)), node.dtype)
 
 
 def convolution(node: Operation) -> Expr:
     if node.attributes.get("auto_pad", "NOTSET") == "NOTSET":
         return node.by_tvm(*node.operands)
-    return node.by_tvm(*node.operands, auto_pad=None, pads=_Window(node).pads)
+    return node.by_tvm(*node.operands, auto_pad=None, pads=Window(node).pads)
 
 
 def transposed_convolution(node: Operation) -> Expr:
-    window, given = _Window(node), node.attributes
+    window, given = Window(node), node.attributes
     extra = given.get("output_padding", [0] * window.rank)
     spans = zip(window.sizes, window.strides, window.spans, extra, strict=True)
     whole = [(size - 1) * stride + span + more for size, stride, span, more in spans]
@@ -66,7 +66,7 @@ def transposed_convolution(node: Operation) -> Expr:
     return result if bias is None else result + relax.op.reshape(bias, [-1] + [1] * window.rank)
 
 
-class _Window:
+class Window:
     def __init__(self, node: Operation) -> None:
         self._node, given = node, node.attributes
         self.kernel = given.get("kernel_shape") or shape_of(node.operands[1])[2:]
@@ -110,7 +110,7 @@ def _halved(totals: Sequence[int], mode: str) -> tuple[int, ...]:
     return (*less, *more) if mode == "SAME_UPPER" else (*more, *less)
 
 
-def _sums(node: Operation, window: _Window, x: Expr) -> Expr:
+def _sums(node: Operation, window: Window, x: Expr) -> Expr:
     """Of each window, as a mean over windows that lie wholly within the padding."""
     changes = {
         "auto_pad": None,
@@ -121,7 +121,7 @@ def _sums(node: Operation, window: _Window, x: Expr) -> Expr:
     return node.emit(node.by_tvm(x, op="AveragePool", **changes) * like(x, math.prod(window.kernel)))
 
 
-def _places(node: Operation, window: _Window, pooled: Expr) -> Expr:
+def _places(node: Operation, window: Window, pooled: Expr) -> Expr:
     """The flat index of each window's first maximum."""
     shape, count = shape_of(node.data), math.prod(window.sizes)
     # A tap in the padding moves to the window's nearest one inside, which keeps the first maximum first.
@@ -155,6 +155,5 @@ CONVERTERS: dict[str, Converter] = {
     "MaxPool": max_pool,
     "AveragePool": average_pool,
     "LpPool": lp_pool,
-    "Conv": convolution,
     "ConvTranspose": transposed_convolution,
 }

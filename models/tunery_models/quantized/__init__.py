@@ -1,0 +1,1 @@
+"""Kernels for quantised tensors, in the forms that the quantised rules recognise."""
