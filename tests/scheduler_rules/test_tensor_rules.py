@@ -173,7 +173,9 @@ MMA_CHANGES = CHANGES | {
 
 
 def test_every_field_has_a_change():
-    assert (set(CHANGES), set(MMA_CHANGES)) == (set(WmmaHint.model_fields), set(MmaHint.model_fields))
+    """But the one that needs quantised weights, which has tests of its own."""
+    assert set(CHANGES) == set(WmmaHint.model_fields)
+    assert {*MMA_CHANGES, "unpack_in_registers"} == set(MmaHint.model_fields)
 
 
 @pytest.mark.parametrize(

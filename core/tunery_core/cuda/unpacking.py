@@ -16,8 +16,8 @@ _KERNEL = 'extern "C" __global__'
 
 
 def unpacked_in_pairs(body: Stmt) -> Stmt:
-    """Finds `(float16(word >> shift & mask) - zero) * scale`, with or without the zero and the scale."""
-    for kind in (tirx.Mul, tirx.Sub, tirx.Cast):
+    """Finds `(float16(word >> shift & mask) - zero) * scale + least`, with or without each of the three."""
+    for kind in (tirx.Add, tirx.Mul, tirx.Sub, tirx.Cast):
         body = rewrite(body, kind, _element)
     return body
 
@@ -37,16 +37,20 @@ def _element(node: Expr) -> Expr:
 
 def _pair(node: Expr) -> tuple[Expr, bool] | None:
     """A `half2` that holds the value, and whether that is its upper half."""
-    if isinstance(node, tirx.Mul):
-        for weight, scale in ((node.a, node.b), (node.b, node.a)):
-            if not isinstance(weight, tirx.Mul) and (found := _pair(weight)):
-                return _half2("__hmul2", found[0], _half2("__half2half2", scale)), found[1]
+    if isinstance(node, tirx.Mul | tirx.Add):
+        function = "__hmul2" if isinstance(node, tirx.Mul) else "__hadd2"
+        for weight, other in ((node.a, node.b), (node.b, node.a)):
+            if not isinstance(weight, type(node) | tirx.Add) and (found := _pair(weight)):
+                return _half2(function, found[0], _half2("__half2half2", other)), found[1]
         return None
+    if isinstance(node, tirx.Sub) and not (isinstance(node.a, tirx.Cast) and _is_small(node.b)):
+        found = None if isinstance(node.a, tirx.Mul | tirx.Add) else _pair(node.a)
+        return found and (_half2("__hsub2", found[0], _half2("__half2half2", node.b)), found[1])
     cast, zero = (node.a, node.b) if isinstance(node, tirx.Sub) else (node, tirx.FloatImm("float16", 0))
     if not (isinstance(cast, tirx.Cast) and isinstance(cast.value, tirx.BitwiseAnd)):
         return None
     word, mask, shift = cast.value.a, cast.value.b, 0
-    if not all(isinstance(x, tirx.IntImm | tirx.FloatImm) and x.value in range(_BASE) for x in (mask, zero)):
+    if not _is_small(mask):
         return None
     if isinstance(word, tirx.RShift) and isinstance(word.b, tirx.IntImm):
         within = word.b.value < 32 and word.b.value % 16 + mask.value.bit_length() <= 16
@@ -56,6 +60,10 @@ def _pair(node: Expr) -> tuple[Expr, bool] | None:
     )
     offset = _half2("__half2half2", tirx.FloatImm("float16", _BASE + zero.value))
     return _half2("__hsub2", _half2(_AS_PAIR, fields), offset), shift >= 16
+
+
+def _is_small(node: Expr) -> bool:
+    return isinstance(node, tirx.IntImm | tirx.FloatImm) and node.value in range(_BASE)
 
 
 def _half2(function: str, *operands: Expr) -> Expr:

@@ -111,10 +111,11 @@ def _one_sum(analysis: Analysis, block: Operation) -> Quantized | None:
     if (read := _operands(analysis, block)) is None:
         return None
     product, producers, values = read
-    for groups, k, last, split in _groupings(block, product.k, values):
-        if found := _read(block, product, groups, k, last, *map(split, values)):
-            return replace(found, producers=producers)
-    return None
+    groupings = _groupings(block, product.k, values)
+    readings = (_read(block, product, g, k, last, *map(split, values)) for g, k, last, split in groupings)
+    # In groups that are too wide for the weights' scales, integer activations pass for the codes.
+    found = min(filter(None, readings), key=lambda own: not isinstance(own.a, Codes), default=None)
+    return found and replace(found, producers=producers)
 
 
 def _two_sums(analysis: Analysis, block: Operation) -> Quantized | None:

@@ -17,6 +17,7 @@ from tunery_rules.analysis.access import Axes, size
 from tunery_rules.cuda import cost
 from tunery_rules.cuda.combine import ThreadGroup, combine
 from tunery_rules.cuda.cost import chunk_cost, dram_waste, lane_choices
+from tunery_rules.cuda.dots import dot_instructions, dots
 from tunery_rules.cuda.gated import product_rule
 from tunery_rules.cuda.hints import THREADS, Count, Lanes, Splits, Threads
 from tunery_rules.cuda.rows import Rows
@@ -57,7 +58,7 @@ def propose(stage: Stage, device: Device) -> Iterator[ReductionHint]:
     adjacent = along_rows(stage)
     for lanes in lane_choices(stage.dominant, stage.columns if adjacent else stage.rows, _most_lanes(stage)):
         rows, columns = _chunks(stage, stage.columns, lanes, adjacent)
-        reuse = any(not set(read.strides) >= set(stage.rows) for read in stage.first.reads)
+        reuse = any(not set(read.strides) >= set(stage.rows) for read in stage.steps[0].reads)
         for group, block in itertools.product(THREADS, (32, 128, 256, 512, 1024)):
             groups = block // group
             fits = group < 2 * columns and (groups < 2 * rows or block == WARP) and groups
@@ -65,6 +66,7 @@ def propose(stage: Stage, device: Device) -> Iterator[ReductionHint]:
                 continue
             each = math.ceil(columns / group)
             unrolls = {min(each, 2), min(each, 4), min(each, 8), each if each <= 16 else 4}
+            unrolls = {1, min(each, 2)} if stage.steps[0].inner else unrolls
             for step, unroll in itertools.product((1, 2, 4) if reuse else (1,), sorted(unrolls)):
                 blocks = math.ceil(rows / groups / step)
                 wanted = (device.card.multiprocessors * x / blocks for x in (1, 2048 / block, 8192 / block))
@@ -80,7 +82,8 @@ def estimate(stage: Stage, device: Device, hint: ReductionHint) -> float:
         raise InvalidHint(f"thread times reduce_thread must be whole warps of {WARP}")
     if _most_lanes(stage) % hint.vectorize:
         raise InvalidHint(f"the contiguous axis is not a multiple of {hint.vectorize} at every shape")
-    if hint.step * hint.unroll * hint.vectorize > _POINTS:
+    inner = stage.steps[0].inner
+    if hint.step * hint.unroll * (inner.width // 2 if inner else hint.vectorize) > _POINTS:
         raise InvalidHint(f"step, unroll and vectorize give a thread more than {_POINTS} points at once")
     if hint.split_k > 1 and hint.split_k * size(stage.rows) >= 2**28:
         raise InvalidHint(f"there are too many rows for {hint.split_k} partial results of each")
@@ -140,7 +143,12 @@ def _kernel(code: Code, stage: Stage, hint: ReductionHint, adjacent: bool) -> St
             partials = [rows.slice.registers("partial", dtype) for dtype in reducer.dtypes]
             rows.slice.set(partials, reducer.identities, inside=False)
             for thread_slice in slices(step.columns):
-                terms = thread_slice.fetch([rows.known(term) for term in reducer.terms])
+                terms = [rows.known(term) for term in reducer.terms]
+                if step.inner:
+                    terms = substitute(
+                        terms, {step.inner.quantized.dot: dots(code, step.inner, thread_slice)}
+                    )
+                terms = thread_slice.fetch(terms)
                 with thread_slice.each() as at:
                     thread_slice.merge(reducer.advance, partials, terms, at)
             combine(code, rows.slice, reducer, partials, group, *leader * last)
@@ -163,6 +171,9 @@ def _parts(stage: Stage, hint: ReductionHint) -> Iterator[tuple[Stage, Reduction
 
 
 def _most_lanes(stage: Stage) -> int:
+    # Lanes then run within a group.
+    if stage.steps[0].inner:
+        return 1
     if not along_rows(stage):
         return most_lanes(stage.rows)
     return min(most_lanes(step.columns) for step in stage.steps if step.columns)
@@ -208,6 +219,15 @@ def _seconds(device: Device, stage: Stage, hint: ReductionHint, adjacent: bool) 
             if rounds > 1 or access.buffer not in seen:
                 # The compiler holds back what it needs last, where registers are short.
                 live += chunks * chunk.registers * (1 if by_row or not stage.rows else 0.5)
+        if step.inner:
+            instructions += rounds * hint.unroll * dot_instructions(step.inner, hint.step)
+            for access in (read for operand in step.inner_operands for read in operand.reads):
+                by_row = any(axis.extent > 1 for axis in stage.rows if axis in access.strides)
+                share = access.bytes / size([x for x in stage.rows + columns if x in access.strides])
+                held_bytes = min(share, step.inner.width * access.itemsize) * hint.step**by_row * hint.unroll
+                near_bytes += rounds * held_bytes * busy
+                l2_bytes += rounds * held_bytes * busy * group.count**by_row * group.size
+                live += held_bytes / 4
         streamed = max(streamed, live)
     partials = slots * sum(len(step.reducer.terms) for step in sweeps if step.reducer)
     instructions += partials * 2 * (math.log2(group.in_warp) + group.warps - 1)

@@ -46,6 +46,8 @@ def _halves(stage: Stage, step: Step, parts: int) -> tuple[Step, Step]:
     terms = tuple(tirx.BufferLoad(workspace, [axis.var, *place]) for workspace in workspaces)
     merge = tuple(replace(write, value=term) for write, term in zip(operation.writes, terms, strict=True))
     return (
-        Step(replace(operation, writes=leave), step.columns, replace(reducer, starts=None, scales=())),
+        replace(
+            step, operation=replace(operation, writes=leave), reducer=replace(reducer, starts=None, scales=())
+        ),
         Step(replace(operation, reduced=(axis,), writes=merge), (axis,), replace(reducer, terms=terms)),
     )

@@ -4,7 +4,9 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tunery_core.ir import LAYOUT_FREE, dtype_of, roles, same, scalars, substitute
+from tvm import tirx
+
+from tunery_core.ir import LAYOUT_FREE, dtype_of, roles, same, scalars, sources, substitute
 from tunery_core.nodes import Var
 from tunery_rules.analysis.access import Access, Axes, Iterator, counterparts, dominant, in_memory_order, size
 from tunery_rules.analysis.function import Analysis
@@ -12,7 +14,9 @@ from tunery_rules.analysis.gated import Gated, gated_products
 from tunery_rules.analysis.inlining import can_inline, fold, inlined, stays_small
 from tunery_rules.analysis.operation import Operation, remembered
 from tunery_rules.analysis.product import Operand, Product, matrix_product_of, narrowest
+from tunery_rules.analysis.quantized import quantized_products
 from tunery_rules.analysis.reducers import Reducer, reducer_of
+from tunery_rules.cuda.grouped import Grouped, grouped_of
 from tunery_rules.hints import NotApplicable, require_normal_form
 
 # Positions are int32, and a block may reach this far past the end.
@@ -27,6 +31,21 @@ class Step:
     operation: Operation
     columns: Axes = ()
     reducer: Reducer | None = None
+    # Of a quantised product.
+    grouped: Grouped | None = None
+
+    @property
+    def inner(self) -> Grouped | None:
+        """Where each term has a sum within one group. That stands in the term as `quantized.dot`."""
+        return self.grouped if self.grouped and self.grouped.quantized.inner else None
+
+    @property
+    def inner_operands(self) -> tuple[Operand, ...]:
+        return self.inner.gemm.operands if self.inner else ()
+
+    @property
+    def reads(self) -> list[Access]:
+        return [*(read for operand in self.inner_operands for read in operand.reads), *self.operation.reads]
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +106,8 @@ class Stage:
     def gemm(self) -> Product:
         """Raises NotApplicable."""
         product, name = matrix_product_of(self.first), f"block {self.first.name}"
+        if self.steps[0].inner:
+            raise NotApplicable(f"{name} scales a sum for each group")
         if (reducer := self.steps[0].reducer) is None or reducer.name != "sum":
             raise NotApplicable(f"{name} is not a sum")
         if any(step.columns for step in self.steps[self.sums :]):
@@ -98,11 +119,13 @@ class Stage:
 
     @functools.cached_property
     def dominant(self) -> Access:
-        return _dominant(self.first)
+        inner = self.steps[0].inner
+        return inner.gemm.operands[inner.side].dominant if inner else _dominant(self.first)
 
     @property
     def sources(self) -> set[Var]:
-        return {load.source for step in self.steps for load in step.operation.loads}
+        own = sources([operand.value for operand in self.steps[0].inner_operands])
+        return own | {load.source for step in self.steps for load in step.operation.loads}
 
     @property
     def written(self) -> set[Var]:
@@ -114,7 +137,7 @@ class Stage:
         inside = {buffer.name for buffer in self.written - self.first.written}
         inside |= {buffer.name for buffer in self.first.written} if self.first.reduced else set()
         read: dict[str, int] = {}
-        for access in (a for step in self.steps for a in step.operation.reads if a.buffer not in inside):
+        for access in (a for step in self.steps for a in step.reads if a.buffer not in inside):
             touched = min(access.bytes, size(list(access.strides)) * access.itemsize)
             read[access.buffer] = max(read.get(access.buffer, 0), touched)
         kept = {buffer.name for buffer in self.kept}
@@ -154,11 +177,16 @@ def _stages(analysis: Analysis) -> list[Stage]:
     folded = replace(analysis, blocks=tuple(fold(analysis.blocks, cheap)))
     gated = {found: stage for found in gated_products(folded) if (stage := _gated(found))}
     owners = {block: found for found in gated for block in found.blocks}
-    for operation in folded.blocks:
+    quantized = {block: grouped_of(found) for block, found in quantized_products(folded).items()}
+    summed = {block: own for block, own in quantized.items() if own.quantized.inner}
+    both = {own.quantized.inner for own in summed.values() if own.takes_both_sums}
+    for operation in (operation for operation in folded.blocks if operation not in both):
         if found := owners.get(operation):
             stages += [gated[found]] * (operation is found.second)
+        elif operation in summed and summed[operation].takes_both_sums:
+            stages.append(_both_sums(summed[operation]))
         elif (step := _joining(stages[-1], operation) if stages else None) is None:
-            stages.append(_alone(operation))
+            stages.append(_alone(operation, None if operation in summed else quantized.get(operation)))
         else:
             stages[-1] = replace(stages[-1], steps=(*stages[-1].steps, step))
     func = analysis.func
@@ -167,12 +195,23 @@ def _stages(analysis: Analysis) -> list[Stage]:
     return with_kept([replace(stage, constants=frozenset(free)) for stage in stages], set(func.params))
 
 
-def _alone(operation: Operation) -> Stage:
+def _alone(operation: Operation, grouped: Grouped | None = None) -> Stage:
     if operation.irregular is not None:
         return Stage(operation.spatial, (Step(operation),))
     rows, columns = (in_memory_order(x, _dominant(operation)) for x in (operation.spatial, operation.reduced))
     product = matrix_product_of(operation)
-    return Stage(rows, (Step(operation, columns, product.reducer if product else reducer_of(operation)),))
+    reducer = product.reducer if product else reducer_of(operation)
+    return Stage(rows, (Step(operation, columns, reducer, grouped if product else None),))
+
+
+def _both_sums(grouped: Grouped) -> Stage:
+    gemm, found = grouped.gemm, grouped.quantized
+    assert found.inner is not None
+    (write,), nests = found.block.writes, tuple(dict(found.inner.nests + found.block.nests).items())
+    total = tirx.BufferLoad(write.buffer, list(write.indices)) + found.scaled.astype(dtype_of(write.buffer))
+    operation = replace(found.block, writes=(replace(write, value=total),), nests=nests)
+    step = Step(operation, found.groups, replace(found.reducer, terms=(found.scaled,)), grouped)
+    return Stage(gemm.batch + gemm.m + gemm.n, (step,))
 
 
 def _gated(found: Gated) -> Stage | None:
@@ -219,7 +258,8 @@ def _joining(stage: Stage, operation: Operation) -> Step | None:
         return None
     rest = [axis for axis in operation.spatial if axis not in rows]
     columns = in_memory_order(rest or operation.reduced, _dominant(operation))
-    if (rest and operation.reduced) or (columns and (not stage.columns or matrix_product_of(stage.first))):
+    is_product = stage.steps[0].inner or matrix_product_of(stage.first)
+    if (rest and operation.reduced) or (columns and (not stage.columns or is_product)):
         return None
     # One thread of a row would update the buffer while the others still read it.
     if columns and any(step.operation.in_place for step in stage.steps):

@@ -53,6 +53,14 @@ class Feed:
         copy = self._copy(round_)
         copy_async(self._code, copy, self.staged, self._indices(copy, round_))
 
+    def _along_k(self, round_: Expr, due: tuple[Expr, ...]) -> Side:
+        place, rstep, coarse = self._place, self._place.tiling.hint.rstep, self.tile.coarse
+        number = place.part * place.rounds + round_
+        if coarse is None:
+            return Side(place.tiling.product.gemm.k, number, rstep, due)
+        number = number // (coarse.period * coarse.held // rstep) if coarse.k else integer(0)
+        return Side(coarse.k, number, coarse.held, due)
+
     def _indices(self, copy: Copy, round_: Expr) -> list[Expr]:
         point = [copy.spread.line, copy.spread.column]
         if self.half:
@@ -65,7 +73,7 @@ class Feed:
         if self.packed is None:
             value = tile.operands[self.half].value.astype(tile.dtype)
             own = Side(tile.operand.axes, place.numbers[self.side], tile.reach)
-            k = Side(tiling.product.gemm.k, place.part * place.rounds + round_, tiling.hint.rstep, due)
+            k = self._along_k(round_, due)
         else:
             rows, columns = _axis(int(self.packed.shape[0]) // tile.width), _axis(tile.width)
             value = self.packed[rows.var * tile.width + columns.var]
@@ -74,6 +82,14 @@ class Feed:
         sides = (own, k) if tile.operand.along_k or tile.transform else (k, own)
         points = spread(self._code, place.thread, tiling.threads, *sides, tile.lanes)
         return Copy(self._code, value, place.batch, points)
+
+
+class CoarseFeed(Feed):
+    """Words, or a group's values. `units` is the same memory, in the pieces in which a lane reads it."""
+
+    def __init__(self, code: Code, place: Block, tile: Tile, staged: Var, units: Var) -> None:
+        super().__init__(code, place, tile.side, staged, None)
+        self.tile, self.units = tile, units
 
 
 def copy_async(code: Code, copy: Copy, tile: Var, indices: list[Expr], checked: bool = False) -> None:

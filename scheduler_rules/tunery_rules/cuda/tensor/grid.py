@@ -7,11 +7,12 @@ from typing import Any
 
 from tunery_core.cuda.cost import GpuCosts, TensorKernel
 from tunery_core.devices import Device, Gpu
+from tunery_core.ir import itemsize
 from tunery_rules.cuda import reduction
 from tunery_rules.cuda.cost import LINE_BYTES
 from tunery_rules.cuda.staging import CopyCost, copy_cost
 from tunery_rules.cuda.tensor.kernel import merges_of
-from tunery_rules.cuda.tensor.tiling import Blocking, Tile
+from tunery_rules.cuda.tensor.tiling import Blocking, Tile, Tiling
 from tunery_rules.hints import InvalidHint
 
 
@@ -23,7 +24,7 @@ def grid_seconds(tiling: Blocking, device: Device, copies: Sequence[CopyCost], *
     tiles = math.ceil(m / hint.block[0]), math.ceil(n / tiling.tiles[1].reach)
     short = (t.length for t in tiling.tiles if t.width * t.itemsize < LINE_BYTES and not t.transform)
     kernel = TensorKernel(
-        int8=tiling.tiles[0].itemsize == 1,
+        int8=itemsize(tiling.dtypes[0] if isinstance(tiling, Tiling) else tiling.tiles[0].dtype) == 1,
         blocks=batch * math.prod(tiles) * hint.split_k,
         threads=tiling.threads,
         dram_bytes=_dram_bytes(tiling, device.card, tiles, counts["resident"] * device.card.multiprocessors),

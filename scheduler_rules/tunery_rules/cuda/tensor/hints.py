@@ -13,7 +13,7 @@ from tunery_rules.passes.fragments import Family
 Length = Annotated[StrictInt, Field(ge=16, le=512, multiple_of=16)]
 Width = Literal[1, 2, 4, 8, 16]
 Padding = Annotated[StrictInt, Field(ge=0, le=128)]
-InputDtype = Literal["float16", "bfloat16", "int8", "uint8"]
+InputDtype = Literal["float16", "bfloat16", "int8", "uint8", "float8_e4m3fn", "float8_e5m2"]
 Transform = Literal[0, 1, 2]
 
 
@@ -98,6 +98,8 @@ class MmaHint(TensorHint):
     permuted_layout: StrictBool = False
     # What is not staged in shared memory moves straight between global memory and the fragments.
     cached_tensors: tuple[Literal["a", "b", "out"], ...] = ("a", "b", "out")
+    # A quantised weight is staged as words, and each warp unpacks its own fragments.
+    unpack_in_registers: StrictBool = False
 
 
 class WgmmaHint(ProductHint):

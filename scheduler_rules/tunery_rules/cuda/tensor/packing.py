@@ -7,11 +7,12 @@ from tvm import tirx
 
 from tunery_core.ir import constant, substitute
 from tunery_core.nodes import Expr, Stmt, Var
+from tunery_rules.cuda.fields import WORD_BITS
 from tunery_rules.cuda.tensor.place import rounds_of
 from tunery_rules.cuda.tensor.tiling import SQUARE, Blocking, Tile, Tiling
 from tunery_rules.cuda.thread_slice import Span
 from tunery_rules.hints import InvalidHint
-from tunery_rules.writing.code import VECTOR_BYTES, WARP, Code, extent_of, integer, unravel
+from tunery_rules.writing.code import WARP, Code, extent_of, integer, unravel
 
 _THREADS = 256
 
@@ -39,26 +40,42 @@ def within_square(tile: Tile, matrix: Expr | int) -> tuple[Expr | int, Expr | in
 
 def packer(code: Code, tiling: Tiling, tile: Tile, packed: Var) -> Stmt:
     """A kernel that fills `packed`, with zeros past the operand's edges."""
-    gemm, extents = tiling.product.gemm, packed_extents(tiling, tile)
-    count = math.prod(extents)
+    gemm, grouped, extents = tiling.product.gemm, tiling.product.grouped, packed_extents(tiling, tile)
+    count, per_word = math.prod(extents), tiling.depth // 8
     index = code.global_thread(count, _THREADS)
     outer, number, round_, row, column = unravel(index, extents)
-    if tile.transform == 2:
-        step, square = unravel(row, [tile.rows, tile.length // SQUARE])
-        per_word = VECTOR_BYTES // 4 // tile.itemsize
-        lane, matrix, element = unravel(column, [WARP, 4, per_word])
-        own_half, k_half = within_square(tile, matrix)
+
+    def value_at(own: Expr, k: Expr) -> Expr:
+        starts = ((gemm.batch, outer), (tile.operand.axes, number * tile.length + own))
+        value, inside = tile.operand.value.astype(tile.dtype), []
+        for span in (
+            Span(code, axes, at) for axes, at in (*starts, (gemm.k, round_ * tiling.hint.rstep + k))
+        ):
+            zeros = {span.chunk: integer(0), span.lane: integer(0)}
+            value = substitute(substitute(substitute(value, span.places), span.numbers), zeros)
+            inside += substitute(span.conditions, zeros)
+        return tirx.if_then_else(functools.reduce(tirx.And, inside), value, tirx.const(0, tile.dtype))
+
+    def in_fragments(lane: Expr, register: Expr, element: Expr) -> Expr:
+        """`register` counts on through the steps of the row."""
+        steps, square = unravel(row, [tile.rows, tile.length // SQUARE])
+        step = steps * tile.steps_in_row + register // 4
+        own_half, k_half = within_square(tile, register % 4)
         own = square * SQUARE + own_half * 8 + lane // 4
-        k = step * tiling.depth + (k_half * 4 + lane % 4) * per_word + element
-    else:
-        own, k = (row, column) if tile.k_major else (column, row)
-    starts = ((gemm.batch, outer), (tile.operand.axes, number * tile.length + own))
-    value, inside = tile.operand.value.astype(tile.dtype), []
-    for span in (Span(code, axes, at) for axes, at in (*starts, (gemm.k, round_ * tiling.hint.rstep + k))):
-        zeros = {span.chunk: integer(0), span.lane: integer(0)}
-        value = substitute(substitute(substitute(value, span.places), span.numbers), zeros)
-        inside += substitute(span.conditions, zeros)
+        return value_at(own, step * tiling.depth + (k_half * 4 + lane % 4) * per_word + element)
+
     with code.when(index < count):
-        value = tirx.if_then_else(functools.reduce(tirx.And, inside), value, tirx.const(0, tile.dtype))
-        code.store(packed, index, value)
+        if grouped and tiling.product.unpacks(tile.side):
+            # The fields of one register lie as far apart as its elements.
+            bits, apart, word = grouped.codes.bits, WORD_BITS // per_word, code.array("word", 1, "uint32")
+            lane, place = unravel(column, [WARP, tile.width // WARP])
+            code.store(word, 0, tirx.const(0, "uint32"))
+            with code.nested("field", [apart // bits, per_word]) as (register, element):
+                field = in_fragments(lane, place * (apart // bits) + register, element)
+                code.store(word, 0, word[0] | field << (register * bits + element * apart).astype("uint32"))
+            code.store(packed, index, word[0])
+        elif tile.transform == 2:
+            code.store(packed, index, in_fragments(*unravel(column, [WARP, 4, per_word])))
+        else:
+            code.store(packed, index, value_at(row, column) if tile.k_major else value_at(column, row))
     return code.kernel()

@@ -1,5 +1,6 @@
 """The main loop: tiles arrive in shared memory some rounds ahead, and fragments one step ahead."""
 
+import contextlib
 from collections.abc import Sequence
 
 from tunery_core.nodes import Expr
@@ -13,6 +14,7 @@ from tunery_rules.writing.code import Code, integer
 def run_pipeline(code: Code, place: Place, feeds: Sequence[Feed], warp: Mma | Wmma) -> None:
     """Afterwards the sums are complete, and shared memory is free."""
     tiling, (a, b), is_async = place.tiling, place.tiling.tiles, any(feed.tile.is_async for feed in feeds)
+    totals = warp.totals if isinstance(warp, Mma) else None
 
     def start(round_: Expr) -> None:
         start_async(feeds, round_)
@@ -25,14 +27,17 @@ def run_pipeline(code: Code, place: Place, feeds: Sequence[Feed], warp: Mma | Wm
         code.barrier()
 
     def load(round_: Expr, step: Expr) -> None:
-        for feed in (feed for feed in feeds if not feed.half):
+        for feed in (feed for feed in feeds if not feed.half and feed.tile.value is None):
             with code.unrolled("square", feed.tile.squares) as square:
                 warp.load(feed, round_, step, square, step % tiling.slots * feed.tile.squares + square)
+        if totals:
+            totals.load(round_, step)
 
-    def multiply(step: Expr) -> None:
+    def multiply(round_: Expr, step: Expr) -> None:
         with code.grid(i=a.squares, j=b.squares) as (i, j):
             slot = step % tiling.slots
-            warp.multiply(slot * a.squares + i, slot * b.squares + j, i * b.squares + j)
+            with totals.adding(round_, step, i, j) if totals else contextlib.nullcontext():
+                warp.multiply(slot * a.squares + i, slot * b.squares + j, i * b.squares + j)
 
     with code.unrolled("square", a.squares * b.squares) as square:
         warp.clear(square)
@@ -44,7 +49,7 @@ def run_pipeline(code: Code, place: Place, feeds: Sequence[Feed], warp: Mma | Wm
             wait(0)
             with code.unrolled("step", tiling.steps) as step:
                 load(round_, step)
-                multiply(step)
+                multiply(round_, step)
             code.barrier()
         return
     with code.unrolled("round", ahead) as round_:
@@ -59,15 +64,15 @@ def run_pipeline(code: Code, place: Place, feeds: Sequence[Feed], warp: Mma | Wm
                 # Among the multiplies, which hide the work of addressing.
                 if number == 0:
                     start(round_ + ahead)
-                multiply(integer(number))
+                multiply(round_, integer(number))
             if last == 0:
                 start(round_ + ahead)
             # After an odd number of steps, the last one's fragments are where the next round's go.
             if last % 2 == 0:
-                multiply(integer(last))
+                multiply(round_, integer(last))
         # The round's one barrier shows the next stage to all warps, and frees this one.
         wait(ahead - 1)
         load(round_ + 1, integer(0))
         if last % 2:
-            multiply(integer(last))
+            multiply(round_, integer(last))
     wait(0)

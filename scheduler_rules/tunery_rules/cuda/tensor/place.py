@@ -39,8 +39,9 @@ class Place(Block):
         return (number * self.tiling.tiles[side].warps + self.warps[side]) * SQUARE
 
     def step(self, number: Expr) -> Expr:
-        """Which of a stage's steps is this warp's step `number`."""
-        return number * self.tiling.hint.block_reduction_depth + self.group
+        """Which of a stage's steps is this warp's step `number`. Groups of warps take runs in turn."""
+        run = self.tiling.run or 1
+        return (number // run * self.tiling.hint.block_reduction_depth + self.group) * run + number % run
 
 
 def rounds_of(tiling: Blocking) -> Expr:

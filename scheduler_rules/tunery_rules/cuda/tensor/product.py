@@ -10,10 +10,23 @@ from tunery_core.ir import call_name, dtype_of, is_float, itemsize, loads, scala
 from tunery_core.nodes import Expr, Var
 from tunery_rules.analysis.access import Axes
 from tunery_rules.analysis.product import Operand, Product, holds, narrowest
+from tunery_rules.cuda.fields import Words
+from tunery_rules.cuda.grouped import Grouped
 from tunery_rules.cuda.stages import Stage
 from tunery_rules.cuda.thread_slice import Span, ThreadSlice, most_lanes
 from tunery_rules.hints import InvalidHint, NotApplicable
+from tunery_rules.passes.fragments import Family, shapes_for
 from tunery_rules.writing.code import VECTOR_BYTES, Code, integer
+
+
+@dataclass(frozen=True, eq=False)
+class GroupValue:
+    """A scale or a zero point: one for each of an operand's rows, and each point of `k`."""
+
+    name: Var
+    side: int
+    operand: Operand
+    k: Axes
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +42,21 @@ class TensorProduct:
     constants: tuple[Var | None, Var | None]
     # Of a gated product.
     second_b: Operand | None = None
+    # Of a product that goes group by group. The formulas have the names of the `group_values`.
+    grouped: Grouped | None = None
+    group_values: tuple[GroupValue, ...] = ()
+    # What a group's sum adds to the total, if not itself.
+    scaled: Expr | None = None
+    # Where the weight is unpacked in registers: its formula, and its words if they can be used as they lie.
+    weight_formula: Expr | None = None
+    words: Words | None = None
+
+    def inputs_for(self, family: Family, arch: int) -> tuple[str, str]:
+        """The first that the instructions have, if any."""
+        return next((pair for pair in self.inputs if shapes_for(family, pair[0], arch)), self.inputs[0])
+
+    def unpacks(self, side: int) -> bool:
+        return self.weight_formula is not None and self.grouped is not None and side == self.grouped.side
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -56,7 +84,8 @@ def tensor_product_of(stage: Stage, order: tuple[int, ...] | None = None) -> Ten
     dtypes, total = (dtype_of(a.value), dtype_of(b.value)), dtype_of(stage.first.writes[0].buffer)
     inputs: list[tuple[str, str]] = []
     if is_float(total) and total != "float64":
-        inputs = [(half, half) for half in ("float16", "bfloat16") if all(holds(half, d) for d in dtypes)]
+        inputs = [dtypes] * all(dtype.startswith("float8") for dtype in dtypes)
+        inputs += [(half, half) for half in ("float16", "bfloat16") if all(holds(half, d) for d in dtypes)]
         scaled = any(step.reducer.scales for step in stage.steps if step.reducer)
         accumulators = ("float32", *["float16"] * (total == "float16" and not scaled))
     elif "int" in total and itemsize(total) <= 4:
@@ -65,7 +94,7 @@ def tensor_product_of(stage: Stage, order: tuple[int, ...] | None = None) -> Ten
     if not inputs:
         raise NotApplicable(
             f"{name} sums products of {dtypes[0]} and {dtypes[1]} in {total}; "
-            "tensor cores give that only for 16-bit floats and 8-bit integers, summed in at most 32 bits"
+            "tensor cores give that only for 16-bit floats and 8-bit numbers, summed in at most 32 bits"
         )
     reduced = stage.first.reduced
     if order is not None and sorted(order) != list(range(len(reduced))):

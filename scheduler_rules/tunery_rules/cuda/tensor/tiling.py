@@ -6,10 +6,14 @@ from dataclasses import dataclass, replace
 
 from tunery_core.devices import Device
 from tunery_core.ir import dtype_of, itemsize
+from tunery_core.nodes import Var
+from tunery_rules.analysis.access import Axes
 from tunery_rules.analysis.product import Operand
+from tunery_rules.cuda.fields import WORD_BITS
 from tunery_rules.cuda.stages import Stage
 from tunery_rules.cuda.tensor.hints import MmaHint, ProductHint, TensorHint
-from tunery_rules.cuda.tensor.product import TensorProduct, copyable_lanes, tensor_product_of
+from tunery_rules.cuda.tensor.product import GroupValue, TensorProduct, copyable_lanes, tensor_product_of
+from tunery_rules.cuda.tensor.quantized import mma_product_of
 from tunery_rules.cuda.thread_slice import most_lanes
 from tunery_rules.hints import InvalidHint
 from tunery_rules.passes.fragments import Fragment, Role, Shape, check_multiply, shapes_for
@@ -21,6 +25,15 @@ SQUARE = 16
 FIRST_ASYNC_ARCH = 80
 _LEAST_ASYNC_BYTES = 4
 _TILE_ALIGNMENT = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Coarse:
+    """For a tile with one element to every `period` of k. A stage has `held` points of the axes `k`."""
+
+    k: Axes
+    period: int
+    held: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +59,15 @@ class Tile:
     stages: int
     # In a gated product, what fills the second half of b's `length`.
     second: Operand | None = None
+    # Of words as they lie, or of a group's `value`.
+    coarse: Coarse | None = None
+    value: Var | None = None
+    # Of words in fragment order.
+    steps_in_row: int = 1
+
+    @property
+    def side(self) -> int:
+        return int(self.name == "b")
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -86,12 +108,22 @@ class Blocking:
 class Tiling(Blocking):
     hint: TensorHint
     shape: Shape
+    # Of the operands' fragments and the instruction's sums; and of the totals that the epilogue gets.
+    dtypes: tuple[str, str, str]
     accumulator: str
     # One step of a warp covers `depth` of the reduction, and it takes `steps` of each stage.
     depth: int
     steps: int
     out_lanes: int
     out_is_staged: bool
+    # After this many steps, the instruction's sums are added to the totals. With 0 they are the totals.
+    run: int
+    group_tiles: tuple[Tile, ...]
+
+    @property
+    def is_ragged(self) -> bool:
+        """Do the last steps reach past the end of k?"""
+        return self.product.gemm.extents[3] % (self.hint.rstep * self.hint.split_k) != 0
 
     @property
     def slots(self) -> int:
@@ -107,7 +139,7 @@ class Tiling(Blocking):
     @property
     def shared_bytes(self) -> int:
         out_tile = math.prod(self.out_tile) * itemsize(self.accumulator) * self.out_is_staged
-        return max(out_tile, sum(tile.bytes for tile in self.tiles))
+        return max(out_tile, sum(tile.bytes for tile in self.tiles + self.group_tiles))
 
     @functools.cached_property
     def fragments(self) -> tuple[Fragment, Fragment, Fragment]:
@@ -116,23 +148,30 @@ class Tiling(Blocking):
 
         def operand(tile: Tile) -> Fragment:
             by_rows = (tile.k_major or family == "mma") == (tile.name == "a")
-            held = tile.dtype, self.slots * tile.squares * SQUARE * self.depth
+            held = self.dtypes[tile.side], self.slots * tile.squares * SQUARE * self.depth
             layout = "row_major" if by_rows else "col_major"
             return Fragment(f"{tile.name}_fragments", family, tile.name, self.shape, layout, *held)
 
-        sums = Fragment("sums", family, "accumulator", self.shape, None, self.accumulator, points)
+        sums = Fragment("sums", family, "accumulator", self.shape, None, self.dtypes[2], points)
         return operand(self.tiles[0]), operand(self.tiles[1]), sums
 
 
 def tiling_of(stage: Stage, device: Device, hint: TensorHint) -> Tiling:
     """Raises InvalidHint."""
-    product, arch, intrin = tensor_product_of(stage, hint.raxis_order), device.card.arch, hint.intrin
-    inputs, accumulator = intrin.inputs or product.inputs[0], intrin.accumulator or product.accumulators[0]
+    arch, intrin = device.card.arch, hint.intrin
+    if isinstance(hint, MmaHint):
+        product = mma_product_of(stage, hint.raxis_order, hint.unpack_in_registers)
+    else:
+        product = tensor_product_of(stage, hint.raxis_order)
+    inputs = intrin.inputs or product.inputs_for(hint.family, arch)
+    accumulator = intrin.accumulator or product.accumulators[0]
     if inputs not in product.inputs:
         raise InvalidHint(f"the operands don't fit {' and '.join(inputs)}, but {list(product.inputs[0])}")
     if accumulator not in product.accumulators:
         raise InvalidHint(f"the function's sum needs {' or '.join(product.accumulators)}, not {accumulator}")
     reordered = hint.split_k * hint.block_reduction_depth > 1 or product.gemm.k != stage.first.reduced
+    if accumulator == "float16" and inputs[0].startswith("float8"):
+        raise InvalidHint("products of 8-bit floats are summed in float32")
     if accumulator == "float16" and reordered:
         raise InvalidHint("a float16 accumulator needs the script's order of k, and no split of it")
     if any(block % warp for block, warp in zip(hint.block, hint.warp, strict=True)):
@@ -144,13 +183,22 @@ def tiling_of(stage: Stage, device: Device, hint: TensorHint) -> Tiling:
     depth = SQUARE if hint.family == "wmma" else 32 // item_bytes
     if hint.rstep % (reach := depth * hint.block_reduction_depth):
         raise InvalidHint(f"rstep must be a multiple of {reach}: {depth} for each of block_reduction_depth")
-    tiles = _tile(product, hint, 0, inputs[0], depth), _tile(product, hint, 1, inputs[1], depth)
+    run = _run(product, hint, inputs[0], depth)
+    a, b = (
+        _words_tile(product, hint, side, depth)
+        if product.unpacks(side)
+        else _tile(product, hint, side, inputs[side], depth)
+        for side in (0, 1)
+    )
+    tiles, dtypes = (a, b), (*inputs, accumulator)
+    accumulator = accumulator if product.scaled is None else dtype_of(product.scaled)
     _check_pipeline(hint, tiles)
     staged = _is_cached(hint, "out")
     shape = intrin.shape or next(iter(shapes_for(hint.family, inputs[0], arch)), (16, 16, 16))
     lanes = _out_lanes(product, hint, accumulator, staged)
     block = product, hint, tiles, WARP * tiles[0].warps * tiles[1].warps * hint.block_reduction_depth
-    tiling = Tiling(*block, shape, accumulator, depth, hint.rstep // reach, lanes, staged)
+    groups = run, tuple(_group_tile(product, hint, value) for value in product.group_values)
+    tiling = Tiling(*block, shape, dtypes, accumulator, depth, hint.rstep // reach, lanes, staged, *groups)
     check_multiply(*tiling.fragments, arch)
     if shape in ((32, 8, 16), (8, 32, 16), (8, 8, 4)):
         raise InvalidHint(f"a shape of {list(shape)} doesn't fill this rule's squares of {SQUARE}")
@@ -219,6 +267,92 @@ def _tile(product: TensorProduct, hint: TensorHint, side: int, dtype: str, depth
         second=product.second_b if side else None,
     )  # fmt: skip
     return _staged(product, hint, tile, label) if cached else _unstaged(product, hint, tile, label)
+
+
+def _run(product: TensorProduct, hint: TensorHint, dtype: str, depth: int) -> int:
+    grouped, share = product.grouped, hint.rstep // hint.block_reduction_depth
+    if grouped is None:
+        # An instruction keeps only some 14 bits of its sums of 8-bit floats.
+        return int(dtype.startswith("float8"))
+    if not grouped.quantized.groups:
+        return 0 if product.scaled is None else share // depth
+    if (width := grouped.width) % hint.rstep and hint.rstep % width:
+        raise InvalidHint(f"rstep must divide a group's {width}, or be a multiple of it")
+    if product.scaled is None:
+        return 0
+    # The script's own sums may cancel, so their parts would not round as they do.
+    if grouped.quantized.inner and share % width:
+        raise InvalidHint(f"rstep must be a multiple of a group's {width} for each of block_reduction_depth")
+    return math.gcd(width, share) // depth
+
+
+def _words_tile(product: TensorProduct, hint: TensorHint, side: int, depth: int) -> Tile:
+    """Of a weight that is unpacked in registers."""
+    grouped, words, transform = product.grouped, product.words, _transform(product, hint, side)
+    assert grouped is not None
+    name: Role = "b" if side else "a"
+    own, bits = product.gemm.operands[side], grouped.codes.bits
+    label = f"{name}'s tile (of {own.dominant.buffer}) is of words"
+    if transform == 1 or not _is_cached(hint, name):
+        raise InvalidHint(f"{label}, so it must be among cached_tensors, and packed in fragment order or not")
+    if getattr(hint.strides, name) or getattr(hint.vectorize, name):
+        raise InvalidHint(f"{label}, so its padding and its copies follow from the other fields")
+    if transform:
+        # The bits that a lane has of one square.
+        share = SQUARE * depth // WARP * bits
+        steps = max(1, WORD_BITS // share)
+        if hint.rstep % (steps * depth):
+            raise InvalidHint(f"{label} that hold {steps * depth} of k, so rstep must be a multiple of that")
+        fields = (grouped.codes.code.astype("int32") - grouped.codes.low).astype("uint32")
+        tile = _coarse_tile(product, hint, side, replace(own, value=fields), Coarse((), 1, 1), False)
+        rows, width = tile.length // SQUARE * hint.rstep // depth // steps, WARP * steps * share // WORD_BITS
+        tile = replace(tile, k_major=True, transform=2, rows=rows, width=width, steps_in_row=steps)
+        stages = hint.pipeline_stage if hint.use_async else min(2, hint.pipeline_stage)
+        return replace(tile, coarse=None, lanes=4, is_async=hint.use_async, stages=stages)
+    operand = words and grouped.operand(words.load, own.axes, (words.axis,))
+    if not (words and operand) or (not operand.along_k and words.fields < depth // 8):
+        raise InvalidHint(f"{label}, which must be packed unless neighbours along k fill them in order")
+    if hint.rstep % words.fields:
+        raise InvalidHint(f"{label} that hold {words.fields} of k, so rstep must be a multiple of that")
+    coarse = Coarse((words.axis,), words.fields, hint.rstep // words.fields)
+    return _coarse_tile(product, hint, side, operand, coarse, padded=True)
+
+
+def _group_tile(product: TensorProduct, hint: TensorHint, value: GroupValue) -> Tile:
+    assert product.grouped is not None
+    operand, period = value.operand, product.grouped.width
+    held, least = (
+        max(1, hint.rstep // period) if value.k else 1,
+        _LEAST_ASYNC_BYTES // itemsize(operand.value),
+    )
+    # Too few for `cp.async` come with their neighbours, and again with those in a later round.
+    if hint.use_async and value.k and operand.along_k and _coarse_lanes(product, operand, value.k) >= least:
+        held = math.lcm(held, least)
+    tile = _coarse_tile(product, hint, value.side, operand, Coarse(value.k, period, held), padded=False)
+    return replace(tile, value=value.name)
+
+
+def _coarse_lanes(product: TensorProduct, operand: Operand, k: Axes) -> int:
+    along, across = (k, operand.axes) if operand.along_k else (operand.axes, k)
+    return copyable_lanes(operand, along, product.gemm.batch + across)
+
+
+def _coarse_tile(
+    product: TensorProduct, hint: TensorHint, side: int, operand: Operand, coarse: Coarse, padded: bool
+) -> Tile:
+    length, dtype = hint.block[side], dtype_of(operand.value)
+    rows, width = (length, coarse.held) if operand.along_k else (coarse.held, length)
+    item_bytes, copyable = itemsize(dtype), _coarse_lanes(product, operand, coarse.k)
+    lanes = math.gcd(width, copyable or 1)
+    is_async = hint.use_async and copyable > 0 and lanes * item_bytes >= _LEAST_ASYNC_BYTES
+    # A warp reads a chunk of each of 8 rows along k, or else 8 neighbours of each of 4.
+    chunk = VECTOR_BYTES if operand.along_k else 2 * VECTOR_BYTES
+    padding = chunk // item_bytes if padded and width * item_bytes % (2 * chunk) == 0 else 0
+    return Tile(
+        "b" if side else "a", operand, dtype, item_bytes, length, length // hint.warp[side],
+        hint.warp[side] // SQUARE, operand.along_k, 0, rows, width, padding, False, lanes, is_async,
+        stages=hint.pipeline_stage if is_async else min(2, hint.pipeline_stage), coarse=coarse,
+    )  # fmt: skip
 
 
 def _staged(product: TensorProduct, hint: TensorHint, tile: Tile, label: str) -> Tile:

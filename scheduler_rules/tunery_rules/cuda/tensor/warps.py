@@ -10,6 +10,7 @@ from tunery_core.nodes import Expr, Var
 from tunery_rules.cuda.staging import zero_filled
 from tunery_rules.cuda.tensor import ptx
 from tunery_rules.cuda.tensor.feeds import Feed
+from tunery_rules.cuda.tensor.groups import Totals, Unpacker
 from tunery_rules.cuda.tensor.packing import within_square
 from tunery_rules.cuda.tensor.place import Place
 from tunery_rules.cuda.tensor.tiling import SQUARE
@@ -18,6 +19,7 @@ from tunery_rules.passes.fragments import Shape
 from tunery_rules.writing.code import WARP, Code
 
 _PTX_NAMES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
+_PTX_NAMES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 
 def multiply_fragments(shape: Shape, dtypes: Sequence[str], a: Expr, b: Expr, sums: Expr) -> Expr:
@@ -63,21 +65,26 @@ class Mma:
     place, for each of the square's four quarters.
     """
 
-    def __init__(self, code: Code, place: Place) -> None:
+    def __init__(self, code: Code, place: Place, groups: Sequence[Feed] = ()) -> None:
+        """`groups` bring each group's scales and zero points."""
         self._code, self._place, self._tiling = code, place, place.tiling
         fragments = place.tiling.fragments
         *self._operands, self._sums = (code.array(x.buffer, x.elements // WARP, x.dtype) for x in fragments)
-        self._per_word = 4 // place.tiling.tiles[0].itemsize
+        self._per_word, self._groups = place.tiling.depth // 8, groups
+        self.totals = Totals(code, place, groups, self._sums) if place.tiling.run else None
+        self._results = self.totals.array if self.totals else self._sums
 
     def clear(self, square: Expr) -> None:
         with self._code.unrolled("element", 8) as element:
-            self._code.store(self._sums, square * 8 + element, tirx.const(0, self._tiling.accumulator))
+            self._code.store(self._results, square * 8 + element, tirx.const(0, self._tiling.accumulator))
 
     def load(self, feed: Feed, round_: Expr, step: Expr, square: Expr, fragment: Expr) -> None:
         code, tile, place, per_chunk = self._code, feed.tile, self._place, 4 * self._per_word
         registers, first = self._operands[feed.side], fragment * per_chunk
         own, k = place.square(feed.side, square), place.step(step) * self._tiling.depth
-        if tile.transform == 2:
+        if self._tiling.product.unpacks(feed.side):
+            Unpacker(code, place, self._groups).load(feed, round_, step, square, registers, first)
+        elif tile.transform == 2:
             row = place.step(step) * (tile.length // SQUARE) + own // SQUARE
             with code.vectorized(per_chunk) as element:
                 column = place.lane * per_chunk + element
@@ -110,7 +117,7 @@ class Mma:
             self._code.call(multiply_fragments(tiling.shape, dtypes, *operands))
 
     def total(self, square: Expr, m_half: Expr, n_half: Expr, neighbour: Expr) -> Expr:
-        return self._sums[square * 8 + 4 * n_half + 2 * m_half + neighbour]
+        return self._results[square * 8 + 4 * n_half + 2 * m_half + neighbour]
 
     def store(self, square: Expr, out_tile: Var, group: Expr, row: Expr, column: Expr) -> None:
         code, lane = self._code, self._place.lane
