@@ -1,6 +1,6 @@
 """8-bit floats as bytes, with their casts spelled out. TVM's own conversions differ from target to target."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
@@ -8,12 +8,12 @@ import numpy as np
 from tvm import ir, s_tir, tirx
 
 from tunery_core.ir import call_name, dtype_of, find, rewrite, sequence, substitute
+from tunery_core.names import held
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 from tunery_core.script.allowlist import FLOAT8
 
 _FRACTION_BITS, _BIAS = 23, 127
 _INFINITY = 0x7F800000
-_REPEATED_NODES = 32
 # What can give an 8-bit float that no buffer holds. A walk doesn't visit the types of these.
 _MAKERS = (ir.Call, tirx.Cast, tirx.FloatImm)
 _EXPRESSIONS = (*_MAKERS, ir.TensorLoad, tirx.Select, tirx.Broadcast)
@@ -28,11 +28,9 @@ def with_float8_as_bytes(func: PrimFunc, *, same_signature: bool = True) -> Prim
     """`func` itself if it has none. With the `same_signature`, it reads its parameters through views."""
     if not has_float8(func):
         return func
+    func = func.with_body(_with_operands_held(func.body))
     holders = {var: _as_bytes(var) for var in find(func, ir.Var) if has_float8(var.ty)}
     plain = substitute(func.with_body(_Bytes(holders).rewritten(func.body)), holders)
-    if find(plain.body, tirx.Let):
-        # A cast that stands in two places needs a name of its own in each.
-        plain = tirx.transform.ConvertSSA()(ir.IRModule({"main": plain}))["main"]
     if not same_signature:
         return plain
     pairs = list(zip(func.params, plain.params, strict=True))
@@ -46,6 +44,34 @@ def with_float8_as_bytes(func: PrimFunc, *, same_signature: bool = True) -> Prim
         if not param.same_as(view)
     ]
     return tirx.PrimFunc(params, _after(views, plain.body), attrs=func.attrs)
+
+
+def _with_operands_held(body: Stmt) -> Stmt:
+    """A conversion mentions its operand several times, so a chain of them would grow without bound."""
+    names: set[Var] = set()
+
+    def in_steps(stmt: Stmt) -> Stmt:
+        choices = (call for call in find(stmt.value, ir.Call) if call_name(call) == "if_then_else")
+        guarded = set(find([arm for call in choices for arm in list(call.args)[1:]], tirx.Cast))
+        steps: list[Stmt] = []
+
+        def of_a_name(cast: Expr) -> Expr:
+            converts = dtype_of(cast) in FLOAT8 or dtype_of(cast.value) in FLOAT8
+            if not converts or cast in guarded or isinstance(cast.value, ir.TensorLoad | ir.Var):
+                return cast
+            names.add(name := tirx.Var("converted", cast.value.ty))
+            steps.append(tirx.Bind(name, cast.value))
+            return tirx.Cast(dtype_of(cast), name)
+
+        value = rewrite(stmt.value, tirx.Cast, of_a_name)
+        if not steps:
+            return stmt
+        is_bind = isinstance(stmt, tirx.Bind)
+        last = tirx.Bind(stmt.var, value) if is_bind else tirx.BufferStore(stmt.buffer, value, stmt.indices)
+        return sequence([*steps, last])
+
+    body = rewrite(body, (tirx.BufferStore, tirx.Bind), in_steps)
+    return held(body, names) if names else body
 
 
 def _after(first: list[Stmt], body: Stmt) -> Stmt:
@@ -131,32 +157,17 @@ class _Bytes:
         if source == dtype:
             return value
         if source in FLOAT8:
-            value = _named(self._byte(value).astype("int32"), lambda byte: _widened(byte, source))
+            value = _widened(self._byte(value).astype("int32"), source)
         if dtype not in FLOAT8:
             return value.astype(dtype)
-        byte = _named(_bits_of_single(value), lambda bits: _narrowed(bits, dtype))
-        return tirx.reinterpret(dtype, byte.astype("uint8"))
-
-
-def _named(value: Expr, use: Callable[[Expr], Expr]) -> Expr:
-    """Written out at each use, nested casts would grow without bound."""
-    parts = find(value, ir.Expr)
-    # TVM miscompiles a named value that involves bfloat16.
-    if len(parts) <= _REPEATED_NODES or any(getattr(x.ty, "dtype", None) == "bfloat16" for x in parts):
-        return use(value)
-    name = tirx.Var("bits", value.ty)
-    return tirx.Let(name, value, use(name))
+        return tirx.reinterpret(dtype, _narrowed(_bits_of_single(value), dtype).astype("uint8"))
 
 
 def _bits_of_single(value: Expr) -> Expr:
     """A float64 first loses its last bits, but for a mark that keeps it from being taken for a tie."""
-
-    def marked(bits: Expr) -> Expr:
-        low = tirx.const((1 << 40) - 1, "int64")
-        return tirx.reinterpret("float64", (bits | (bits & low) + low) & tirx.const(-1 << 40, "int64"))
-
     if dtype_of(value) == "float64":
-        value = _named(tirx.reinterpret("int64", value), marked)
+        bits, low = tirx.reinterpret("int64", value), tirx.const((1 << 40) - 1, "int64")
+        value = tirx.reinterpret("float64", (bits | (bits & low) + low) & tirx.const(-1 << 40, "int64"))
     return tirx.reinterpret("int32", value.astype("float32"))
 
 

@@ -84,6 +84,17 @@ def test_they_can_be_chosen_between_and_taken_for_their_bits(back_end):
     assert_same(nested, (x.astype("bfloat16").astype("float32") * 2).astype(dtype))
 
 
+@pytest.mark.parametrize("back_end", ["reference", "cpu", "h100"])
+@pytest.mark.every(3)
+def test_a_chain_of_round_trips_compiles_and_rounds_at_each_link(back_end):
+    formula, x = "x", around_every_tie()
+    expected = x
+    for dtype in FLOAT8 * 3:
+        formula = f'T.Cast("bfloat16", T.Cast("float32", T.Cast("{dtype}", {formula})) * T.float32(0.75))'
+        expected = (expected.astype("float32").astype(dtype).astype("float32") * 0.75).astype("bfloat16")
+    assert_same(computed(back_end, [formula], {"x": x}, ["float32"])[0], expected)
+
+
 def elementwise(formula, x, y, more=""):
     body = f"for i in range(1024):\n  with T.sblock():\n    v = T.axis.spatial(1024, i)\n    y[v] = {formula}"
     return function(f"{buffer('x', (1024,), x)}, {buffer('y', (1024,), y)}{more}", body)
@@ -91,9 +102,11 @@ def elementwise(formula, x, y, more=""):
 
 @pytest.mark.parametrize("dtypes", [("float8_e4m3fn", "float32"), ("float32", "float8_e5m2")])
 def test_a_cpu_converts_whole_vectors(dtypes):
-    analysis = analysis_of(elementwise(f'T.Cast("{dtypes[1]}", x[v])', *dtypes))
+    formula = f'T.Cast("{dtypes[1]}", T.Cast("float32", x[v]) * T.float32(3))'
+    analysis = analysis_of(elementwise(formula, *dtypes))
     module = compiled(analysis, {"rule": "cpu_elementwise", "vectorize": 8, "block": [1, 1024]}, CPU)
-    assert "<8 x float>" in module.inspect_source("ll")
+    code = module.inspect_source("ll")
+    assert "fmul <8 x float>" in code and "fmul float" not in code and "fadd float" not in code
 
 
 @pytest.mark.parametrize("formula", ["x[v] + x[v]", "T.max(x[v], x[0])", "T.Select(x[v] < x[0], x[v], x[0])"])

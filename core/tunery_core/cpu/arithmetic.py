@@ -25,11 +25,12 @@ _REPEATED_NODES = 64
 
 def with_true_arithmetic(func: PrimFunc) -> PrimFunc:
     """Returns `func` itself if there is nothing to mend."""
+    func = with_float8_as_bytes(func)
     body = with_maxima(with_nan_in_comparisons(with_nan_in_argmaxes(func.body)), _extreme)
     body = rewrite(rewrite(body, tirx.FloatImm, _constant), ir.Call, _call)
     body = rewrite(rewrite(body, tirx.Mod, remainder_in_float32), (tirx.Add, tirx.Sub, tirx.Mul), _wrapping)
     body = without_bfloat16_names(rewrite(body, tirx.Cast, _cast))
-    return with_float8_as_bytes(func if body.same_as(func.body) else func.with_body(body))
+    return func if body.same_as(func.body) else func.with_body(body)
 
 
 def _extreme(node: Expr) -> Expr:
@@ -78,6 +79,9 @@ def _call(call: Expr) -> Expr:
         return _by_bits(call.args[0])
     if dtype in HALVES and name not in _EXACT_IN_HALVES:
         return _call(in_float32(call)).astype(dtype)
+    # This is what TVM makes of it, but only after it has given up on vectorizing the loop.
+    if name == "rsqrt":
+        return tirx.const(1, dtype) / tirx.sqrt(call.args[0])
     if name in _FROM_LIBM:
         return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *call.args)
     return call
@@ -113,7 +117,8 @@ def _cast(cast: Expr) -> Expr:
     single = _rounded_to_odd(cast.value)
     bits = tirx.reinterpret("uint32", single)
     nearest = bits + _word(0x7FFF) + (bits >> _word(16) & _word(1)) & _word(0xFFFF0000)
-    kept = tirx.Select(_by_bits(single), _word(0x7FC00000), nearest) if "float" in source else nearest
+    is_no_nan = single <= tirx.FloatImm("float32", np.inf)
+    kept = tirx.Select(is_no_nan, nearest, _word(0x7FC00000)) if "float" in source else nearest
     return tirx.Cast(dtype, tirx.reinterpret("float32", kept))
 
 
@@ -142,9 +147,11 @@ def _word(value: int) -> Expr:
 
 def without_bfloat16_names(body: Stmt) -> Stmt:
     """TVM miscompiles a named value that involves bfloat16."""
-    names = {
-        bind.var
-        for bind in find(body, tirx.Bind)
-        if any(str(kind.dtype) == "bfloat16" for kind in find([bind.var, bind.value], ir.PrimType))
-    }
+
+    def involves_it(bind: Stmt) -> bool:
+        # A walk doesn't visit the types of casts, calls and constants.
+        made = (node.ty for node in find(bind.value, (tirx.Cast, ir.Call, tirx.FloatImm)))
+        return any(str(kind.dtype) == "bfloat16" for kind in find([bind.var, bind.value, *made], ir.PrimType))
+
+    names = {bind.var for bind in find(body, tirx.Bind) if involves_it(bind)}
     return held(body, names) if names else body
