@@ -15,8 +15,10 @@ from tunery_backends.verified import Verified
 from tunery_core.errors import BadInput
 from tunery_core.ir import numpy_dtype
 from tunery_core.packing import Pack, packs_of
+from tunery_core.tensors import Array
 
 _LAYOUT_NUMBERS = 65_521
+_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,12 @@ class PackedArray:
         """Unused elements at its end number the layout: a length survives copies, and the host sees it."""
         digest = hashlib.sha256(pack.function.script().encode()).digest()
         return cls(pack.length + 1 + int.from_bytes(digest) % _LAYOUT_NUMBERS, pack.dtype)
+
+    def zeros(self) -> Array:
+        """At the start of a cache line, so that no vector of a CPU's straddles two."""
+        dtype = numpy_dtype(self.dtype)
+        memory = np.zeros(self.length * dtype.itemsize + _LINE_BYTES, np.uint8)
+        return memory[-memory.ctypes.data % _LINE_BYTES :][: self.length * dtype.itemsize].view(dtype)
 
 
 class PackedKernel:
@@ -73,7 +81,7 @@ class PackedKernel:
         if position not in self.packs:
             return array
         pack = self.packs[position]
-        packed = np.zeros(pack.length, numpy_dtype(pack.dtype)) if out is None else out
+        packed = pack.zeros() if out is None else out
         try:
             self._packers[position](array, packed)
         except BadInput as error:

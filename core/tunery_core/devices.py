@@ -14,6 +14,17 @@ from tunery_core.wire import Frozen, Json
 
 
 @dataclass(frozen=True)
+class DotProduct:
+    """It sums four products of bytes into each 32-bit lane. Only some CPUs of a level have it."""
+
+    name: str
+    # As Linux names it, as a target's `mattr` does, and as a script calls it.
+    flag: str
+    mattr: str
+    intrinsic: str
+
+
+@dataclass(frozen=True)
 class InstructionSet:
     machine: str
     mcpu: str
@@ -23,19 +34,25 @@ class InstructionSet:
     flags: frozenset[str]
     llvm_feature: str
     mattr: tuple[str, ...] = ()
+    dot: DotProduct | None = None
 
 
 _SSE4 = frozenset({"sse4_2", "popcnt"})
 _AVX2 = _SSE4 | {"avx2", "fma", "f16c", "bmi2", "movbe"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_VNNI_512 = DotProduct("AVX-512 VNNI", "avx512_vnni", "+avx512vnni", "llvm.x86.avx512.vpdpbusd.512")
+_VNNI_256 = DotProduct("AVX-VNNI", "avx_vnni", "+avxvnni", "llvm.x86.avx512.vpdpbusd.256")
+_SDOT = DotProduct("sdot", "asimddp", "+dotprod", "llvm.aarch64.neon.sdot")
 
 # Best first. Kernels are compiled for a level and not for a model, so that they use nothing that a
 # virtual machine has masked, and run on any CPU of that level.
 INSTRUCTION_SETS = {
-    "avx512": InstructionSet("x86_64", "x86-64-v4", 64, 32, _AVX512, "avx512bw", ("-prefer-256-bit",)),
-    "avx2": InstructionSet("x86_64", "x86-64-v3", 32, 16, _AVX2, "avx2"),
+    "avx512": InstructionSet(
+        "x86_64", "x86-64-v4", 64, 32, _AVX512, "avx512bw", ("-prefer-256-bit",), _VNNI_512
+    ),
+    "avx2": InstructionSet("x86_64", "x86-64-v3", 32, 16, _AVX2, "avx2", dot=_VNNI_256),
     "sse4": InstructionSet("x86_64", "x86-64-v2", 16, 16, _SSE4, "sse4.2"),
-    "neon": InstructionSet("aarch64", "generic", 16, 32, frozenset({"asimd"}), "neon"),
+    "neon": InstructionSet("aarch64", "generic", 16, 32, frozenset({"asimd"}), "neon", dot=_SDOT),
 }
 
 
@@ -80,6 +97,8 @@ class Device(Frozen):
     vector_registers: int
     l1_bytes: int
     l2_bytes: int
+    # Does it have its level's `DotProduct`? Only the targets of the kernels that use it ask for it.
+    dot_product: bool = False
     max_threads_per_block: int | None = None
     shared_bytes_per_block: int | None = None
     gpu: Gpu | None = None
@@ -98,7 +117,13 @@ class Device(Frozen):
 
 
 def cpu_device(
-    model: str, isa: str, threads: int, l1_bytes: int = 32 << 10, l2_bytes: int = 1 << 20
+    model: str,
+    isa: str,
+    threads: int,
+    l1_bytes: int = 32 << 10,
+    l2_bytes: int = 1 << 20,
+    *,
+    dot_product: bool = False,
 ) -> Device:
     level = INSTRUCTION_SETS[isa]
     slug = "-".join(re.findall(r"[a-z0-9.]+", re.sub(r"\((r|tm)\)|@.*|\bcpu\b|processor", "", model.lower())))
@@ -118,13 +143,35 @@ def cpu_device(
         vector_registers=level.vector_registers,
         l1_bytes=l1_bytes,
         l2_bytes=l2_bytes,
+        dot_product=dot_product,
     )
+
+
+def target_for(script: str, target: Json) -> Json:
+    """With the instructions that a scheduled script calls beyond its level."""
+    called = [
+        dot.mattr for level in INSTRUCTION_SETS.values() if (dot := level.dot) and dot.intrinsic in script
+    ]
+    return target | {"mattr": list(dict.fromkeys([*target.get("mattr", []), *called]))} if called else target
+
+
+def requirements_of(target: Json) -> tuple[str, frozenset[str]] | None:
+    """What a CPU needs to run code for one of Tunery's targets: in words, and as Linux's flags."""
+    for name, level in INSTRUCTION_SETS.items():
+        if level.mcpu == target.get("mcpu"):
+            if level.dot and level.dot.mattr in target.get("mattr", ()):
+                return f"{name} and {level.dot.name}", level.flags | {level.dot.flag}
+            return name, level.flags
+    return None
+
+
+def runs_here(target: Json) -> bool:
+    return (needed := requirements_of(target)) is not None and needed[1] <= _local_flags()
 
 
 def local_instruction_sets() -> list[str]:
     """The levels that this machine can run, best first."""
-    info = _cpuinfo()
-    flags = set((info.get("flags") or info.get("Features", "")).split())
+    flags = _local_flags()
     return [
         name
         for name, level in INSTRUCTION_SETS.items()
@@ -143,7 +190,9 @@ def local_cpu(threads: int | None = None, isa: str | None = None) -> Device:
         info[field] for field in ("cpu family", "model", "CPU implementer", "CPU part") if field in info
     ]
     model = f"{info.get('model name', platform.machine()).split('@')[0].strip()} {'.'.join(numbers)}"
-    return cpu_device(model, isa or supported[0], threads or physical_cores(), **_cache_sizes())
+    isa = isa or supported[0]
+    has_dot = (dot := INSTRUCTION_SETS[isa].dot) is not None and dot.flag in _local_flags()
+    return cpu_device(model, isa, threads or physical_cores(), **_cache_sizes(), dot_product=has_dot)
 
 
 def physical_cores() -> int:
@@ -159,6 +208,11 @@ def _cpuinfo() -> dict[str, str]:
         raise BadInput("Tunery tunes and runs kernels on Linux only; elsewhere, set TUNERY_SERVER")
     first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
     return dict(re.findall(r"^(.+?)\s*: (.*)$", first, re.MULTILINE))
+
+
+def _local_flags() -> set[str]:
+    info = _cpuinfo()
+    return set((info.get("flags") or info.get("Features", "")).split())
 
 
 def _cache_sizes() -> dict[str, int]:

@@ -10,7 +10,18 @@ from dataclasses import dataclass
 from tvm import ir, s_tir, tirx
 
 from tunery_core.errors import Error
-from tunery_core.ir import PACKS, dtype_of, find, numpy_dtype, scalars, statements
+from tunery_core.ir import (
+    LAYOUT_FREE,
+    PACKS,
+    dtype_of,
+    find,
+    intermediates,
+    numpy_dtype,
+    scalars,
+    statements,
+    top_level,
+    with_root,
+)
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 
 
@@ -85,6 +96,19 @@ def with_packed_parameters(func: PrimFunc, packs: list[Pack]) -> PrimFunc:
     body = statements(func.body.block.body)
     rest = [stmt for stmt in body if not (isinstance(stmt, tirx.AllocBuffer) and stmt.buffer in packed)]
     return tirx.PrimFunc([*func.params, *(pack.packed for pack in packs)], _root(rest), attrs=func.attrs)
+
+
+def without_packers(func: PrimFunc, packs: list[Pack]) -> PrimFunc:
+    """Takes each packed form in its parameter's place."""
+    packed = {func.params[pack.position]: pack.packed for pack in packs}
+    heads, kernels = list[Stmt](), list[Stmt]()
+    for stmt in top_level(func):
+        (heads if isinstance(stmt, tirx.AllocBuffer | tirx.DeclBuffer) else kernels).append(stmt)
+    gone = {*packed, *packed.values()}
+    heads = [stmt for stmt in heads if gone.isdisjoint(_buffers(stmt))]
+    body = with_root(func, [*heads, *kernels[len(packs) :]], intermediates(func)).body
+    params = [packed.get(param, param) for param in func.params]
+    return tirx.PrimFunc(params, body, attrs=func.attrs).without_attr(PACKS).without_attr(LAYOUT_FREE)
 
 
 def _without_attributes(func: PrimFunc) -> PrimFunc:

@@ -2,16 +2,15 @@
 
 import contextlib
 import functools
-from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import cachetools
 from tvm.s_tir import Schedule, ScheduleError
 
 from tunery_core.devices import Device
-from tunery_core.ir import LAYOUT_FREE, top_level
+from tunery_core.ir import top_level
 from tunery_rules.analysis.attention import attentions_of, whole_attention
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.analysis.operation import Operation
@@ -156,12 +155,6 @@ def _partition(analysis: Analysis, rule_set: RuleSet) -> list[Analysis]:
         elif block not in fused:
             runs[-1].append(block)
     parts = [analysis.part(run) for run in runs if run]
-    # A parameter can be packed only for one kernel.
-    readers = Counter(buffer for part in parts for buffer in {x.source for b in part.blocks for x in b.loads})
-    free = [
-        at for at in analysis.func.attrs.get(LAYOUT_FREE, []) if readers[analysis.func.params[int(at)]] == 1
-    ]
-    parts = [replace(part, func=part.func.with_attr(LAYOUT_FREE, free)) for part in parts]
     return [g for part in parts for g in ([part] if part.blocks[0] in fused else rule_set.groups(part))]
 
 

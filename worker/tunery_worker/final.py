@@ -8,6 +8,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from tunery_core import limits
+from tunery_core.devices import target_for
 from tunery_core.wire import Resources, Result, Trial
 from tunery_db import results
 from tunery_db.ledger import Ledger
@@ -126,7 +127,7 @@ def _describe(examiner: Examiner, task: Task, winner: Finalist, timing: Timing |
         script=winner.kernel.script,
         outputs=made.outputs,
         trace=made.trace,
-        target=examiner.device.target,
+        target=target_for(winner.kernel.script, examiner.device.target),
         pass_config=winner.kernel.pass_config,
         source=examiner.source(winner.kernel),
         packing=made.packing,

@@ -5,14 +5,17 @@ from typing import Any
 
 import tvm
 from tvm import ir, tirx
+from tvm.target import codegen
 
+from tunery_backends.cpu.runner import Prepacked
 from tunery_core.bounds.checks import with_index_checks
 from tunery_core.cpu.arithmetic import with_true_arithmetic, without_bfloat16_names
 from tunery_core.cpu.wrapping import with_wrapping_loops_scalar
-from tunery_core.devices import Device
-from tunery_core.ir import dtype_of, numpy_dtype, substitute
+from tunery_core.devices import Device, target_for
+from tunery_core.ir import call_name, dtype_of, find, numpy_dtype, substitute
 from tunery_core.names import with_large_names_held
 from tunery_core.nodes import PrimFunc, Var
+from tunery_core.packing import packs_of, without_packers
 from tunery_core.quotients import with_safe_quotients
 from tunery_core.wire import Footprint, Json
 
@@ -21,20 +24,28 @@ PARALLEL_LOOP = "T.parallel({length})"
 
 
 def lowered(func: PrimFunc, target: Json, pass_config: Json, emulated: bool = False) -> Callable[[], Any]:
-    def compiled() -> Any:
-        module = library_of(func, target, pass_config, "main")
+    def compiled(own: PrimFunc) -> Any:
+        module = library_of(own, target, pass_config, "main")
         # LLVM makes machine code at the first lookup, and that is no part of a run.
         module.get_function("main")
         return module
 
-    return compiled
+    if packs := packs_of(func):
+        main = without_packers(func, packs)
+        return lambda: Prepacked(compiled(main), {pack: compiled(pack.function) for pack in packs})
+    return lambda: compiled(func)
 
 
 def library_of(func: PrimFunc, target: Json, pass_config: Json, symbol: str) -> Any:
     """A TVM module. It may be for another machine, as long as nothing is looked up in it."""
     mod = ir.IRModule({symbol: at_any_address(for_cpu(func)).with_attr("global_symbol", symbol)})
     with tvm.transform.PassContext(config=pass_config):
-        return tirx.build(mod, tvm.target.Target(target))
+        return tirx.build(mod, tvm.target.Target(target_for(_intrinsics(func), target)))
+
+
+def _intrinsics(func: PrimFunc) -> str:
+    calls = (call for call in find(func.body, ir.Call) if call_name(call) == "call_llvm_pure_intrin")
+    return " ".join(map(codegen.llvm_get_intrinsic_name, {call.args[0].value for call in calls}))
 
 
 def for_cpu(func: PrimFunc) -> PrimFunc:
@@ -66,7 +77,7 @@ def at_any_address(func: PrimFunc) -> PrimFunc:
 
 
 def source_of(module: Any) -> str:
-    return str(module.inspect_source("asm"))
+    return str((module.main if isinstance(module, Prepacked) else module).inspect_source("asm"))
 
 
 def footprint(module: Any, func: PrimFunc, sizes: Mapping[Var, int]) -> Footprint:

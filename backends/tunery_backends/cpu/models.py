@@ -12,7 +12,7 @@ from tvm import relax, tirx
 
 from tunery_backends.cpu.compiler import for_cpu, source_of
 from tunery_backends.interface import MENDED
-from tunery_core.devices import INSTRUCTION_SETS, local_cpu, local_instruction_sets
+from tunery_core.devices import local_cpu, runs_here
 from tunery_core.errors import BadInput
 from tunery_core.ir import same
 from tunery_core.nodes import PrimFunc
@@ -65,7 +65,7 @@ def export(tuned: Any, path: Path) -> str:
 
 def _runs_here(target: Json) -> bool:
     with contextlib.suppress(BadInput):
-        return target.get("mcpu") in [INSTRUCTION_SETS[name].mcpu for name in local_instruction_sets()]
+        return runs_here(target)
     return False
 
 

@@ -2,13 +2,17 @@
 
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tunery_core.errors import WrongResult
 from tunery_core.tensors import Array, as_tensor
+
+if TYPE_CHECKING:
+    from tunery_core.packing import Pack
 
 # NumPy's arrays begin this far into a cache line, and a kernel is timed as its callers will run it.
 _LINE_BYTES, _OFFSET_BYTES = 64, 16
@@ -17,11 +21,19 @@ _GUARD_BYTES = 4096
 _GUARD = 0xFF
 
 
-def _guarded(shape: tuple[int, ...], dtype: Any) -> Array:
+@dataclass(frozen=True, eq=False)
+class Prepacked:
+    """The modules of a function that packs its parameters. `main` takes the packed arrays in their places."""
+
+    main: Any
+    packers: Mapping["Pack", Any]
+
+
+def _guarded(shape: tuple[int, ...], dtype: Any, offset: int = _OFFSET_BYTES) -> Array:
     """Zeros. Their `base` holds the guards too."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 2 * _GUARD_BYTES + _LINE_BYTES, np.uint8)
-    start = _GUARD_BYTES + (_OFFSET_BYTES - memory.ctypes.data) % _LINE_BYTES
+    start = _GUARD_BYTES + (offset - memory.ctypes.data) % _LINE_BYTES
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
@@ -29,6 +41,11 @@ def _guards(array: Array) -> tuple[Array, Array]:
     memory: Any = array.base
     start = array.ctypes.data - memory.ctypes.data
     return memory[:start], memory[start + array.nbytes :]
+
+
+def _check_guards(array: Array, name: str) -> None:
+    if any((guard != _GUARD).any() for guard in _guards(array)):
+        raise WrongResult(f"it wrote outside {name}")
 
 
 class CpuRunner:
@@ -63,28 +80,42 @@ class CpuRunner:
             for guard in _guards(after[key[0]]):
                 guard.fill(_GUARD)
         self._tensors = [as_tensor(value) if isinstance(value, np.ndarray) else value for value in after]
-        module["main"](*self._tensors)
+        main, tensors = self._bound(module)
+        main["main"](*tensors)
         self._warm = module
         for position, *_ in arrays:
-            if any((guard != _GUARD).any() for guard in _guards(after[position])):
-                raise WrongResult(f"it wrote outside parameter {position}")
+            _check_guards(after[position], f"parameter {position}")
         return after
+
+    def _bound(self, module: Any) -> tuple[Any, list[Any]]:
+        """What is timed, and its arguments."""
+        if not isinstance(module, Prepacked):
+            return module, self._tensors
+        tensors = list(self._tensors)
+        for pack, packer in module.packers.items():
+            # As `kernel.pack` aligns it. What the packer leaves unwritten must not matter.
+            packed = _guarded((pack.length,), pack.dtype, 0)
+            memory: Any = packed.base
+            memory.fill(_GUARD)
+            tensors[pack.position] = as_tensor(packed)
+            packer["main"](self._tensors[pack.position], tensors[pack.position])
+            _check_guards(packed, f"the packed form of parameter {pack.position}")
+        return module.main, tensors
 
     def timer(self, module: Any) -> Callable[[int], float]:
         # Imported here, since this package must load on a GPU machine that has no TVM.
         import tvm
 
-        main = module["main"]
+        timed, tensors = self._bound(module)
+        main = timed["main"]
 
         def seconds_per_call(calls: int) -> float:
             warm, self._warm = self._warm is module, module
             if warm and calls == 1:
                 start = time.perf_counter()
-                main(*self._tensors)
+                main(*tensors)
                 return time.perf_counter() - start
             # TVM makes one more call first, which warms the cache.
-            return float(
-                module.time_evaluator("main", tvm.cpu(), number=calls, repeat=1)(*self._tensors).mean
-            )
+            return float(timed.time_evaluator("main", tvm.cpu(), number=calls, repeat=1)(*tensors).mean)
 
         return seconds_per_call

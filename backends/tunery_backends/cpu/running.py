@@ -8,9 +8,11 @@ from tunery_backends.cpu.runner import CpuRunner
 from tunery_backends.guard.entry import Guard
 from tunery_backends.interface import Executor, Runner
 from tunery_backends.verified import Verified
-from tunery_core.devices import INSTRUCTION_SETS, local_instruction_sets, physical_cores
+from tunery_core.devices import physical_cores, runs_here
 from tunery_core.errors import Error
+from tunery_core.ir import substitute
 from tunery_core.nodes import PrimFunc
+from tunery_core.packing import packs_of, without_packers
 from tunery_core.wire import Result
 
 FATAL: tuple[type[Exception], ...] = ()
@@ -25,12 +27,17 @@ def load(result: Result, verified: Verified) -> Executor:
 
 
 def load_packed(result: Result, func: PrimFunc, guard: Guard, packers: Sequence[Guard]) -> list[Executor]:
-    raise Error(f"result {result.id} packs an operand, which no kernel for a CPU does")
+    packs = packs_of(func)
+    functions = [without_packers(func, packs), *(pack.function for pack in packs)]
+    # The caller's packed arrays are a little longer.
+    longer = {pack.packed: guard.params[pack.position] for pack in packs}
+    pairs = zip(functions, [guard, *packers], strict=True)
+    return [OnCpu(result, substitute(function, longer), own) for function, own in pairs]
 
 
 class OnCpu:
     def __init__(self, result: Result, func: PrimFunc, guard: Guard) -> None:
-        if result.target["mcpu"] not in (INSTRUCTION_SETS[name].mcpu for name in local_instruction_sets()):
+        if not runs_here(result.target):
             raise Error(f"result {result.id} is for {result.device}, whose instructions this machine lacks")
         # Left alone, TVM takes half of the logical cores, which is not what a device counts.
         if not {"TVM_NUM_THREADS", "OMP_NUM_THREADS"} & os.environ.keys():

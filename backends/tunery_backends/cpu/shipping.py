@@ -6,7 +6,7 @@ from tunery_backends.cpu.compiler import library_of, source_of
 from tunery_backends.guard.entry import UNCHECKED
 from tunery_backends.interface import LINK_OPTIONS
 from tunery_backends.verified import Verified
-from tunery_core.devices import INSTRUCTION_SETS
+from tunery_core.devices import requirements_of
 from tunery_core.wire import Json, Result
 
 # An instruction that the CPU lacks would end the process.
@@ -28,5 +28,7 @@ def write_library(result: Result, verified: Verified, path: Path) -> str:
 
 
 def machine_check(target: Json, refusal: str) -> str:
-    name, level = next((n, s) for n, s in INSTRUCTION_SETS.items() if s.mcpu == target["mcpu"])
-    return _CHECK.format(flags=" ".join(sorted(level.flags)), refusal=f"{refusal} a CPU with {name}")
+    needed = requirements_of(target)
+    assert needed is not None
+    name, flags = needed
+    return _CHECK.format(flags=" ".join(sorted(flags)), refusal=f"{refusal} a CPU with {name}")

@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm.s_tir import Schedule
 
 from tunery_core.evaluate import bytes_of
-from tunery_core.ir import find, roles, sequence, symbols, top_level, touched, with_root
+from tunery_core.ir import LAYOUT_FREE, find, roles, sequence, symbols, top_level, touched, with_root
 from tunery_core.names import with_large_names_held
 from tunery_core.nodes import PrimFunc, Var
 from tunery_core.quotients import with_safe_quotients
@@ -40,6 +40,12 @@ class Analysis:
     def bytes(self) -> int:
         """The least traffic: each parameter read once if it is read, and written once if it is written."""
         return sum(bytes_of(param, self.sizes) for used in roles(self.func) for param in used & self._params)
+
+    @functools.cached_property
+    def constants(self) -> set[Var]:
+        """The parameters that may be packed."""
+        listed = {self.func.params[int(position)] for position in self.func.attrs.get(LAYOUT_FREE, [])}
+        return listed - roles(self.func)[1] if listed else set()
 
     @property
     def name(self) -> str:
@@ -88,6 +94,10 @@ class Analysis:
         params = [*self.func.params, *(buffer for buffer in used if buffer not in inside)]
         func = tirx.PrimFunc(params, sequence(nests), attrs=self.func.attrs)
         func = with_root(func, nests, [buffer for buffer in used if buffer in inside])
+        if self.constants:
+            # A parameter can be packed only for one kernel.
+            alone = {param for param in self.constants if set(self._readers[param]) <= set(own)}
+            func = func.with_attr(LAYOUT_FREE, [at for at, param in enumerate(params) if param in alone])
         recomputable = self.recomputable.intersection(b.name for b in own if b.written <= inside)
         return Analysis(func, self.sizes, tuple(own), None, sum(b.count * b.flops for b in own), recomputable)
 

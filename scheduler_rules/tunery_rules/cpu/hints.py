@@ -68,6 +68,15 @@ class PackingHint(TiledHint):
         return self.block[0] // self.step[0], self.block[1] // self.step[1]
 
 
+class WeightsHint(TiledHint):
+    # 1 takes the weights packed ahead of the calls, as panels.
+    weight_transform: Literal[0, 1] | None = None
+
+    @property
+    def packs(self) -> bool:
+        return bool(self.weight_transform)
+
+
 class StreamingHint(CpuHint):
     # How many elements ahead the large parameters are asked for.
     prefetch: Extent | None = None

@@ -8,7 +8,8 @@ from tunery_rules.analysis.access import size
 from tunery_rules.cpu import machine
 from tunery_rules.cpu.hints import TiledHint
 from tunery_rules.cpu.machine import Work
-from tunery_rules.cpu.tiled.panels import PanelsHint, cut_of, packs_b
+from tunery_rules.cpu.tiled.blocks import PanelsHint, cut_of
+from tunery_rules.cpu.tiled.panels import packs_b
 from tunery_rules.cpu.tiled.planes import Window
 from tunery_rules.cpu.tiled.product import Tiled
 
@@ -67,8 +68,10 @@ def _panels_work(device: Device, found: Tiled, hint: PanelsHint, sums: int) -> W
     fetch_b = machine.traffic(device, down * k * n * item, max(whole, device.l2_bytes * 2))
     pack_b = down * k * n * (2 / vector if found.b_step == 1 else 6 / vector if found.lies_along_k else 1.5)
     work = multiply * (1.005 if hint.prefetch else 1) * machine.ARITHMETIC + ends
-    work += (pack_a / sums * hint.packed[0] + pack_b * packed) * machine.PACKING
+    work += (pack_a / sums * hint.packed[0] + pack_b * (packed and not hint.packs)) * machine.PACKING
     work += fetch_a * (0.1 if hint.prefetch == "a" else 1 if hint.packed[0] else 0.4)
+    if hint.packs:
+        return work + fetch_b * (0.15 if hint.prefetch == "b" else 0.6)
     return work + fetch_b * (0.3 + 0.7 / steps if hint.prefetch == "b" else 1)
 
 

@@ -1,5 +1,6 @@
 """A function's groups on a CPU: each product or window with what folds into it, and the runs between them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tunery_core.devices import Device
@@ -8,6 +9,8 @@ from tunery_core.nodes import PrimFunc, Stmt
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.analysis.gated import gated_products
 from tunery_rules.analysis.operation import Operation, remembered
+from tunery_rules.analysis.quantized import Quantized
+from tunery_rules.cpu.packing import Packer, with_packers
 from tunery_rules.cpu.streaming import default_tiling, schedule_blocks
 from tunery_rules.cpu.tiled.planes import window_of
 from tunery_rules.cpu.tiled.product import Tiled, tiled_of, tiled_pair
@@ -59,9 +62,11 @@ def only_anchor(analysis: Analysis) -> Tiled | None:
     return next(iter(anchors), None)
 
 
-def assembled(analysis: Analysis, device: Device, found: Tiled, loops: Stmt) -> PrimFunc:
+def assembled(
+    analysis: Analysis, device: Device, found: Tiled | Quantized, loops: Stmt, packers: Sequence[Packer] = ()
+) -> PrimFunc:
     """After the producers that a hint leaves to loops of their own."""
-    func = with_root(analysis.func, [loops])
+    func = with_packers(analysis.func, packers, loops) if packers else with_root(analysis.func, [loops])
     if apart := [block for block in analysis.blocks if block not in found.blocks]:
         before = analysis.part(apart)
         schedule_blocks(sch := before.normal_form(), before, device, apart, default_tiling(device, apart))

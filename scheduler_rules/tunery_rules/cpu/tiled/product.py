@@ -4,9 +4,9 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tvm import ir, tirx
+from tvm import ir
 
-from tunery_core.ir import dtype_of, loads, rewrite, scalars, sequence, sources, substitute
+from tunery_core.ir import loads, scalars, sources, substitute
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.access import Access, Axes, dominant, in_memory_order, size
 from tunery_rules.analysis.epilogue import epilogue_of, prologue_of
@@ -16,6 +16,7 @@ from tunery_rules.analysis.inlining import computed
 from tunery_rules.analysis.operation import Operation, Write, instructions
 from tunery_rules.analysis.product import output_order, product_of
 from tunery_rules.analysis.reducers import Reducer, reducer_of
+from tunery_rules.writing.epilogue import written_through
 
 Point = Mapping[Var, Expr]
 
@@ -82,18 +83,9 @@ class Tiled:
         return self.original or self.block, *self.producers, *others, *self.epilogue
 
     def written(self, point: Point, *totals: Expr) -> Stmt:
-        """From a total for each of `sums`. A value that the epilogue uses in several places gets a name."""
-        held: dict[Var, Expr] = {}
-        for own, total in zip(self.sums, totals, strict=True):
-            last = own.block.writes[0]
-            held[last.buffer] = value = own.reducer.finished([total])[0].astype(dtype_of(last.buffer))
-        names: list[Stmt] = []
-        for write in self.epilogue.values():
-            if last.buffer not in held:
-                names.append(tirx.Bind(tirx.Var(last.buffer.name, value.ty), value))
-                held[last.buffer] = names[-1].var
-            last, value = write, rewrite(write.value, ir.TensorLoad, lambda x: held.get(x.source, x))
-        return substitute(sequence([*names, tirx.BufferStore(last.buffer, value, last.indices)]), point)
+        """From a total for each of `sums`."""
+        sums = {own.block: own.reducer.finished([x])[0] for own, x in zip(self.sums, totals, strict=True)}
+        return substitute(written_through(self.epilogue, sums), point)
 
     @functools.cached_property
     def a_read(self) -> Access:

@@ -1,5 +1,6 @@
 """The hints of the two tiled rules: which are proposed, and whether one fits."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -15,8 +16,9 @@ from tunery_rules.cpu import machine
 from tunery_rules.cpu.hints import TiledHint, even_tile, exp_choices, matrix_products
 from tunery_rules.cpu.streaming_cost import estimate_rest
 from tunery_rules.cpu.tiled import cost
+from tunery_rules.cpu.tiled.blocks import PanelsHint, constants_of, cut_of
 from tunery_rules.cpu.tiled.groups import assembled, only_anchor
-from tunery_rules.cpu.tiled.panels import PanelsHint, cut_of, write_panels
+from tunery_rules.cpu.tiled.panels import write_panels
 from tunery_rules.cpu.tiled.planes import Window, window_of, write_planes
 from tunery_rules.cpu.tiled.product import Tiled
 from tunery_rules.hints import InvalidHint, NotApplicable, Rule, schedule_of
@@ -51,6 +53,7 @@ def propose_panels(analysis: Analysis, device: Device) -> Iterator[PanelsHint]:
     m, n, k = found.extents[1], found.n[-1].extent, found.extents[3]
     vector, item = _vector(device, found, n), itemsize(found.dtype)
     packs_a = [False] if found.a_is_plain else [True, False] if found.with_a_apart.a_is_plain else [True]
+    constant = constants_of(analysis, found) is not None
     tiles, threads = _register_tiles(device, vector, m, n), machine.thread_choices(device)
     for (rows, columns), depth, parallel in itertools.product(tiles, _depths(found, vector), threads):
         fitting = device.l2_bytes // (depth * item * len(found.sums))
@@ -59,17 +62,24 @@ def propose_panels(analysis: Analysis, device: Device) -> Iterator[PanelsHint]:
         small = len(found.sums) * k * n * item <= device.l2_bytes // 4 or m <= 2 * rows
         packs_b = (True, False) if small and _in_place(found, vector) else (True,)
         for width in {even_tile(n, columns, width // columns * columns) for width in widths}:
-            yield from PanelsHint.each(
+            large = analysis.bytes > device.l2_bytes // 2
+            each = functools.partial(
+                PanelsHint.each,
                 block={(even_tile(m, rows, height), width) for height in heights},
                 step=[(rows, columns)],
                 rstep=[depth],
                 vectorize=[vector],
-                cached_tensors=[(*("a",) * a, *("b",) * b) for a in packs_a for b in packs_b],
-                prefetch=_prefetches(found, width, depth)
-                if analysis.bytes > device.l2_bytes // 2
-                else [None],
                 parallel=[parallel],
                 inline_exp=exp_choices(analysis)[:1],
+            )
+            yield from each(
+                cached_tensors=[(*("a",) * a, *("b",) * b) for a in packs_a for b in packs_b],
+                prefetch=_prefetches(found, width, depth) if large else [None],
+            )
+            yield from each(
+                cached_tensors=[(*("a",) * a, "b") for a in packs_a],
+                prefetch=_prefetches(found, width, depth, True) if large else [None],
+                weight_transform=[1] * constant,
             )
 
 
@@ -87,10 +97,10 @@ def _in_place(found: Tiled, vector: int) -> bool:
     return any(own.b_is_whole_vectors(vector) for own in found.sums)
 
 
-def _prefetches(found: Tiled, block_columns: int, depth: int) -> list[str | None]:
+def _prefetches(found: Tiled, block_columns: int, depth: int, ahead: bool = False) -> list[str | None]:
     one_run = any(own.b_is_one_run for own in found.sums)
     whole_rows = one_run and block_columns >= found.n[-1].extent and depth < found.extents[3]
-    possible: dict[str | None, bool] = {None: True, "a": found.a_is_rows, "b": whole_rows}
+    possible: dict[str | None, bool] = {None: True, "a": found.a_is_rows, "b": ahead or whole_rows}
     return [operand for operand in possible if possible[operand]]
 
 
@@ -99,16 +109,22 @@ def estimate_panels(analysis: Analysis, device: Device, hint: PanelsHint) -> flo
     hint.vectors(device, found.dtype)
     if not hint.packed[1] and not _in_place(found, hint.vectorize):
         raise InvalidHint("operand b must be in cached_tensors: it is not contiguous in whole vectors")
-    if hint.prefetch not in _prefetches(found, hint.block[1], hint.rstep):
+    if hint.prefetch not in _prefetches(found, hint.block[1], hint.rstep, hint.packs):
         raise InvalidHint(f"what comes next of operand {hint.prefetch} is not one run of memory to prefetch")
     found = found if hint.packed[0] else found.with_a_apart
+    if hint.packs and not (hint.packed[1] and constants_of(analysis, found)):
+        raise InvalidHint(
+            "weight_transform needs b in cached_tensors, and made of one parameter of a fixed size that "
+            "`layout_free_buffers` lists and nothing else reads"
+        )
     apart = estimate_rest(analysis, device, found.blocks, hint.inline_exp)
     return apart + cost.panels_seconds(device, found, hint)
 
 
 def schedule_panels(analysis: Analysis, device: Device, hint: PanelsHint) -> Schedule:
     found = _matrix_product(analysis) if hint.packed[0] else _matrix_product(analysis).with_a_apart
-    return schedule_of(hint.finish(assembled(analysis, device, found, write_panels(found, hint))))
+    loops, packers = write_panels(found, hint, (hint.packs and constants_of(analysis, found)) or ())
+    return schedule_of(hint.finish(assembled(analysis, device, found, loops, packers)))
 
 
 @remembered

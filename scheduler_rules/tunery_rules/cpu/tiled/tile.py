@@ -123,7 +123,11 @@ class Tasks(Code):
     def all(self, parallel: bool) -> Stmt:
         if constant(self._count) == 1:
             return substitute(self.kernel(), {self._task: integer(0)})
-        kind = tirx.ForKind.PARALLEL if parallel else tirx.ForKind.SERIAL
+        return self.as_loop(parallel)
+
+    def as_loop(self, parallel: bool) -> Stmt:
+        """One statement, even for a single task."""
+        kind = tirx.ForKind.PARALLEL if parallel and constant(self._count) != 1 else tirx.ForKind.SERIAL
         return tirx.For(self._task, 0, self._count, kind, self.kernel())
 
     def apart(self) -> contextlib.AbstractContextManager[None]:
