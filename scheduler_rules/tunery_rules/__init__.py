@@ -9,6 +9,7 @@ RULES_VERSION = 5
 # Each rule's place in this package, and its own version. Its name begins with its kind of device.
 BUILT_IN = {
     "cpu_attention": ("cpu.attention.rule:RULE", 2),
+    "cpu_quantized": ("cpu.quantized.rule:RULE", 1),
     "cpu_panels": ("cpu.tiled.rules:PANELS", 3),
     "cpu_planes": ("cpu.tiled.rules:PLANES", 2),
     "cpu_contraction": ("cpu.contraction:RULE", 2),

@@ -1,10 +1,12 @@
 """The policy's estimates for the two tiled recipes."""
 
 import math
+from collections.abc import Collection
 
 from tunery_core.devices import Device
 from tunery_core.ir import is_float, itemsize
 from tunery_rules.analysis.access import size
+from tunery_rules.analysis.operation import Operation
 from tunery_rules.cpu import machine
 from tunery_rules.cpu.hints import TiledHint
 from tunery_rules.cpu.machine import Work
@@ -24,7 +26,7 @@ def panels_seconds(device: Device, found: Tiled, hint: PanelsHint) -> float:
     work = _panels_work(device, found, hint, sums)
     if found.second:
         work += _panels_work(device, found.second, hint, sums)
-    work += m * n * _write_out(found, hint)
+    work += m * n * write_out(found.epilogue, hint)
     tasks = batch * math.ceil(m / hint.block[0]) * math.ceil(n / hint.block[1])
     return machine.seconds(device, batch * work, tasks, hint.parallel)
 
@@ -92,7 +94,7 @@ def planes_seconds(device: Device, window: Window, hint: TiledHint) -> float:
     width = window.results(band)[-1]
     lines = math.prod(window.results(band)) / width
     copies = groups * planes * (3 + 2 * window.phases) / min(vector, width)
-    line = 3 * machine.OVERHEAD + math.ceil(width / vector) * vector * _write_out(found, hint)
+    line = 3 * machine.OVERHEAD + math.ceil(width / vector) * vector * write_out(found.epilogue, hint)
     work = multiply * machine.ARITHMETIC + copies * machine.PACKING + weights + m * lines * line
     work += tiles * (40 + math.prod(hint.step) / vector) * machine.OVERHEAD
     tasks = size(window.outer) * bands
@@ -121,9 +123,9 @@ def _tiles_cycles(
     return cycles
 
 
-def _write_out(found: Tiled, hint: TiledHint) -> Work:
+def write_out(epilogue: Collection[Operation], hint: TiledHint) -> Work:
     """For one result."""
     cycle = machine.ARITHMETIC / hint.vectorize
     each = machine.INLINE_EXP_OPERATIONS / 2 * cycle if hint.inline_exp else machine.CALLS
-    plain = (2 + sum(block.flops for block in found.epilogue) / 2) * cycle
-    return plain + sum(len(block.functions) for block in found.epilogue) * each
+    plain = (2 + sum(block.flops for block in epilogue) / 2) * cycle
+    return plain + sum(len(block.functions) for block in epilogue) * each

@@ -9,7 +9,7 @@ from tunery_core.nodes import PrimFunc, Stmt
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.analysis.gated import gated_products
 from tunery_rules.analysis.operation import Operation, remembered
-from tunery_rules.analysis.quantized import Quantized
+from tunery_rules.analysis.quantized import Quantized, quantized_products
 from tunery_rules.cpu.packing import Packer, with_packers
 from tunery_rules.cpu.streaming import default_tiling, schedule_blocks
 from tunery_rules.cpu.tiled.planes import window_of
@@ -22,10 +22,10 @@ from tunery_rules.writing.code import joined
 def anchors_of(analysis: Analysis) -> list[Tiled]:
     found = (tiled_of(analysis, block) for block in analysis.blocks if block.reduced)
     anchors = {tiled.block: tiled for tiled in found if tiled and (tiled.m or window_of(tiled))}
-    paired: set[Operation] = set()
+    paired, quantized = set[Operation](), quantized_products(analysis)
     for gated in gated_products(analysis):
         first, second = anchors.get(gated.first), anchors.get(gated.second)
-        if first and second and not (window_of(first) or window_of(second)):
+        if first and second and not (window_of(first) or window_of(second) or gated.first in quantized):
             del anchors[gated.first]
             anchors[gated.second] = tiled_pair(gated, first, second)
             paired.update(gated.epilogue)
@@ -37,14 +37,28 @@ def anchors_of(analysis: Analysis) -> list[Tiled]:
 
 def groups_of(analysis: Analysis) -> list[Analysis]:
     # A block that follows one product and leads to another goes with the first.
-    owners = {block: tiled for tiled in reversed(anchors_of(analysis)) for block in tiled.blocks}
+    owners = {block: anchor for anchor in reversed(_anchors(analysis)) for block in anchor.blocks}
     runs: list[list[Operation]] = [[]]
     for block in analysis.blocks:
         if block not in owners:
             runs[-1].append(block)
-        elif (tiled := owners[block]).sums[-1].blocks[0] is block:
-            runs += [[own for own in tiled.blocks if owners[own] is tiled], []]
+        elif _last_sum(anchor := owners[block]) is block:
+            runs += [[own for own in anchor.blocks if owners[own] is anchor], []]
     return [analysis.part(run) for run in runs if run]
+
+
+def _anchors(analysis: Analysis) -> list[Tiled | Quantized]:
+    """In the order in which they run."""
+    tiled = {anchor.sums[-1].blocks[0]: anchor for anchor in anchors_of(analysis)}
+    paired = {block for anchor in tiled.values() if anchor.second for block in anchor.blocks}
+    quantized = [own for own in quantized_products(analysis).values() if paired.isdisjoint(own.blocks)]
+    taken = {block for own in quantized for block in (own.block, own.inner)}
+    anchors = [*quantized, *(anchor for block, anchor in tiled.items() if block not in taken)]
+    return sorted(anchors, key=lambda anchor: analysis.position[_last_sum(anchor)])
+
+
+def _last_sum(anchor: Tiled | Quantized) -> Operation:
+    return anchor.sums[-1].blocks[0] if isinstance(anchor, Tiled) else anchor.block
 
 
 def are_twins(one: Analysis, other: Analysis) -> bool:

@@ -1,0 +1,262 @@
+"""Lays a quantised product's weights, scales and zero points out as panels, in a call or ahead of it."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import ir, tirx
+
+from tunery_core.evaluate import Undecidable, evaluate
+from tunery_core.ir import constant, dtype_of, itemsize, loads, scalars, substitute
+from tunery_core.nodes import Expr, Var
+from tunery_rules.analysis.access import size
+from tunery_rules.analysis.codes import Codes
+from tunery_rules.analysis.function import Analysis
+from tunery_rules.analysis.quantized import Quantized
+from tunery_rules.cpu.packing import Packer, axes_of, constant_of, packed_buffer, transposed
+from tunery_rules.cpu.quantized.layout import Layout, run, typed_point
+from tunery_rules.cpu.tiled.product import Point
+from tunery_rules.cpu.tiled.tile import Span, Tasks, spans
+from tunery_rules.cpu.tiled.vectors import along
+from tunery_rules.passes.prefetch import prefetched
+from tunery_rules.writing.code import Code, extent_of, flattened, integer, point_of
+
+
+@dataclass(frozen=True, eq=False)
+class Panel:
+    buffer: Var
+    start: Expr
+    columns: int
+
+    def at(self, row: Expr | int, column: Expr | int) -> Expr:
+        return self.start + row * self.columns + column
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """The codes, or one of the layout's `column_values`."""
+
+    value: Expr
+    dtype: str
+    rows: int
+    fill: Callable[[Code, Point, Span, Panel], None]
+    # The parameter that it can be packed from, ahead of the calls.
+    param: Var | None
+
+
+def matrices_of(analysis: Analysis, layout: Layout) -> list[Matrix]:
+    """The codes come first."""
+    found, values = layout.product, [layout.product.b.code, *layout.column_values]
+    axes = found.batch + found.n + found.groups + found.k
+    rest = [found.a.code if isinstance(found.a, Codes) else found.a, *layout.row_values]
+    rest += [write.value for write in found.epilogue.values()]
+    rest += [*found.reducer.scales, *(found.reducer.starts or ())]
+    rest += [x for x in loads(layout.formulas) if not any(x.same_as(own) for own in loads(values))]
+    matrices = []
+    for at, value in enumerate(values):
+        param = constant_of(analysis, value, axes, [*rest, *values[:at], *values[at + 1 :]])
+        if at:
+            fill = functools.partial(_fill_values, layout, value)
+            matrices.append(Matrix(value, dtype_of(value), layout.rows_of(value), fill, param))
+        else:
+            matrices.append(
+                Matrix(value, "uint32", layout.panel_rows, functools.partial(_fill_codes, layout), param)
+            )
+    return matrices
+
+
+def packed_ahead(
+    layout: Layout, matrix: Matrix, columns: int, parallel: bool
+) -> tuple[Packer, Callable[[Point, Span], Panel]]:
+    """And the way to a panel."""
+    assert matrix.param is not None
+    outer, n = axes_of(matrix.value, layout.outer), layout.product.n[-1].extent
+    count, each = math.ceil(n / columns), matrix.rows * columns
+    buffer = packed_buffer(matrix.param, size(outer) * count * each, matrix.dtype)
+
+    def panel(point: Point, across: Span) -> Panel:
+        places = [*(point[axis.var] for axis in outer), across.start // columns]
+        return Panel(buffer, flattened(places, [*(axis.extent for axis in outer), count]) * each, columns)
+
+    code = Tasks(extent_of(outer), integer(count))
+    point = point_of(outer, code.place[0])
+    for across in spans(code, code.place[1], 1, integer(n), columns):
+        matrix.fill(code, point, across, panel(point, across))
+    return Packer(matrix.param, code.as_loop(parallel)), panel
+
+
+def lies_in_words(layout: Layout) -> bool:
+    """Does each column's memory hold its codes as a panel's words do, but for the sign of a byte?"""
+    found, (load, shift) = layout.product, _extraction(layout.product.b)
+    if load is None or found.last % layout.per_word or layout.depth % layout.per_word:
+        return False
+    if layout.b_bias not in ((0, 128, -128) if layout.bits == 8 else (0,)):
+        return False
+    axes, count = found.groups + found.k, (layout.groups - 1) * layout.depth + found.last
+    grid = np.unravel_index(np.arange(count), [axis.extent for axis in axes])
+    places, shape = (
+        {axis.var: own for axis, own in zip(axes, grid, strict=True)},
+        list(map(constant, load.source.shape)),
+    )
+    try:
+        bit = evaluate(shift, places)
+        for at, index in enumerate(load.indices):
+            if places.keys() & set(scalars(index)):
+                stride = math.prod(extent or 0 for extent in shape[at + 1 :])
+                bit = bit + evaluate(index, places) * stride * 8 * itemsize(load)
+    except Undecidable:
+        return False
+    first = int(np.ravel(bit)[0])
+    return first % (8 * itemsize(load)) == 0 and np.array_equal(bit - first, np.arange(count) * layout.bits)
+
+
+def lies_along_k(found: Quantized) -> bool:
+    """Are neighbouring columns' codes far apart?"""
+    last = [load.indices[-1] for load in loads(found.b.code) if load.indices]
+    return found.n[-1].var not in set(scalars(last))
+
+
+def _extraction(codes: Codes) -> tuple[Expr | None, Expr]:
+    """The load and the shift of `load >> shift & mask`, or of a whole byte."""
+
+    def bare(expr: Expr) -> Expr:
+        widens = isinstance(expr, tirx.Cast) and "int" in dtype_of(expr.value)
+        return bare(expr.value) if widens and itemsize(expr) >= itemsize(expr.value) else expr
+
+    code, shift, mask = codes.code, integer(0), (1 << codes.bits) - 1
+    if isinstance(code, tirx.BitwiseAnd) and constant(code.b) == mask:
+        code = bare(code.a)
+        if isinstance(code, tirx.RShift):
+            code, shift = bare(code.a), code.b
+    elif itemsize(code) != 1 or codes.bits != 8:
+        return None, shift
+    plain = isinstance(code, ir.TensorLoad) and code.indices and itemsize(code) <= 4
+    return code if plain else None, shift
+
+
+def _clear_edge(code: Code, across: Span, panel: Panel, rows: int, vector: int) -> None:
+    if constant(across.length) is None or across.width % vector:
+        with code.loop("k", rows) as row:
+            for column in along(code, math.ceil(across.width / vector) * vector, vector):
+                code.store(panel.buffer, panel.at(row, column), tirx.const(0, dtype_of(panel.buffer)))
+
+
+def _fill_values(layout: Layout, value: Expr, code: Code, point: Point, across: Span, panel: Panel) -> None:
+    rows, vector, groups = layout.rows_of(value), layout.dot.lanes, layout.product.groups
+
+    def element(column: Expr, group: Expr) -> Expr:
+        return substitute(
+            value, {**point, **typed_point(groups, group), layout.column: across.start + column}
+        )
+
+    def read(to: Var, at: Expr, column: Expr, group: Expr, count: int) -> None:
+        with code.vectorized(count) as lane:
+            code.store(to, at + lane, element(column, group + lane))
+
+    def write(column: Expr, group: Expr, value: Expr) -> None:
+        code.store(panel.buffer, panel.at(group, column), value)
+
+    _clear_edge(code, across, panel, rows, vector)
+    if rows > 1 and len(groups) == 1 and layout.column not in set(scalars(value.indices[-1])):
+        transposed(code, (across.length, rows), vector, dtype_of(value), read, write)
+        return
+    with code.loop("group", rows) as group:
+        for column in along(code, across.length, vector):
+            write(column, group, element(column, group))
+
+
+def _fill_codes(layout: Layout, code: Code, point: Point, across: Span, panel: Panel) -> None:
+    _clear_edge(code, across, panel, layout.groups * layout.words, layout.dot.lanes)
+    (_copy_words if lies_in_words(layout) else _gather_words)(layout, code, point, across, panel)
+    if layout.has_column_sums:
+        _sum_columns(layout, code, across, panel)
+
+
+def _copy_words(layout: Layout, code: Code, point: Point, across: Span, panel: Panel) -> None:
+    found, load = layout.product, _extraction(layout.product.b)[0]
+    assert load is not None
+    origin = {**point, **typed_point(found.groups + found.k, integer(0))}
+    per_word, flips = 4 // itemsize(load), tirx.const(0x80808080 * bool(layout.b_bias), "uint32")
+
+    def read(to: Var, at: Expr, column: Expr, word: Expr, count: int) -> None:
+        def place(column: Expr) -> list[Expr]:
+            *outer, last = substitute(list(load.indices), {**origin, layout.column: across.start + column})
+            return [*outer, last + word * per_word]
+
+        code.add(prefetched(load.source[*place(column + panel.columns)]))
+        *outer, last = place(column)
+        loaded = tirx.BufferLoad(load.source, [*outer, run(last, count * per_word)])
+        code.store(to, [run(at, count)], tirx.reinterpret("uint32" + f"x{count}" * (count > 1), loaded))
+
+    def write(column: Expr, word: Expr, value: Expr) -> None:
+        code.store(panel.buffer, panel.at(word, column), value ^ flips if layout.b_bias else value)
+
+    words = (layout.groups - 1) * layout.words + found.last // layout.per_word
+    transposed(code, (across.length, words), layout.dot.lanes, "uint32", read, write)
+
+
+def _gather_words(layout: Layout, code: Code, point: Point, across: Span, panel: Panel) -> None:
+    found, mask = layout.product, tirx.const((1 << layout.bits) - 1, "uint32")
+    ragged = found.last % layout.per_word or layout.depth % layout.per_word or found.last < layout.depth
+    with code.loop("group", layout.groups) as group, code.loop("word", layout.words) as word:
+        row, here = group * layout.words + word, {**point, **typed_point(found.groups, group)}
+        for column in along(code, across.length, layout.dot.lanes):
+            fields = []
+            for number in range(min(layout.per_word, layout.depth)):
+                place = word * layout.per_word + number
+                own = substitute(
+                    found.b.code,
+                    {**here, **typed_point(found.k, place), layout.column: across.start + column},
+                )
+                field = (
+                    (own.astype("int32") - layout.b_bias).astype("uint32") & mask
+                ) << number * layout.bits
+                inside = code.undecided([place < layout.length_of(group)] if ragged else [])
+                fields.append(
+                    tirx.if_then_else(inside[0], field, tirx.const(0, "uint32")) if inside else field
+                )
+            code.store(panel.buffer, panel.at(row, column), functools.reduce(tirx.BitwiseOr, fields))
+
+
+def _sum_columns(layout: Layout, code: Code, across: Span, panel: Panel) -> None:
+    dot, vector = layout.dot, layout.dot.lanes
+    vectors, ones = math.ceil(across.width / vector), integer(repeated(1, dot.element_bits))
+    sums, zeros = code.array("sums", vectors * vector, "int32"), tirx.Broadcast(integer(0), vector)
+    with code.loop("group", layout.groups) as group:
+        with code.unrolled("vector", vectors) as v:
+            code.store(sums, [run(v * vector, vector)], zeros)
+        words = (layout.length_of(group) - 1) // layout.per_word + 1
+        with code.loop("word", words) as word, code.grid(vector=vectors, field=layout.fields) as (v, field):
+            own = [run(v * vector, vector)]
+            codes, total = (
+                field_of(layout, panel, group * layout.words + word, v, field),
+                tirx.BufferLoad(sums, own),
+            )
+            code.store(
+                sums,
+                own,
+                total + dot.widened(dot.step(zeros, codes, ones))
+                if dot.narrow
+                else dot.step(total, codes, ones),
+            )
+        with code.unrolled("vector", vectors) as v, code.vectorized(vector) as lane:
+            place = panel.at(layout.groups * layout.words + group, v * vector + lane)
+            code.store(panel.buffer, place, sums[v * vector + lane].astype("uint32"))
+
+
+def field_of(layout: Layout, panel: Panel, row: Expr, vector: Expr, field: Expr, masked: bool = True) -> Expr:
+    """Of one vector of a panel's words."""
+    lanes = layout.dot.lanes
+    words = tirx.BufferLoad(panel.buffer, [run(panel.at(row, vector * lanes), lanes)])
+    if layout.fields == 1:
+        return words
+    shifted = words >> tirx.Broadcast((field * layout.bits).astype("uint32"), lanes)
+    mask = tirx.const(repeated((1 << layout.bits) - 1, layout.dot.element_bits), "uint32")
+    return shifted & tirx.Broadcast(mask, lanes) if masked else shifted
+
+
+def repeated(value: int, element_bits: int) -> int:
+    """In each element of a word."""
+    return sum(value << bit for bit in range(0, 32, element_bits))
