@@ -7,11 +7,13 @@ import tvm
 from tunery_backends.interface import MENDED
 from tunery_backends.registry import BACKENDS, backend_of
 from tunery_core.nodes import PrimFunc
+from tunery_core.packing import Pack, packs_of, without_packers
 from tunery_core.script.parse import canonical_function, scheduled_function
 from tunery_core.wire import Json, Result
 from tunery_models.graph import Module
 from tunery_models.kernels import Kernel
 from tunery_models.lowering import OPAQUE
+from tunery_models.packing import with_packed_weights
 from tunery_rules.empty_case import empty_case
 
 # Otherwise TVM's build for a GPU would schedule and fuse it again.
@@ -25,24 +27,31 @@ def with_schedules(mod: Module, results: Mapping[Kernel, Result], default: Json 
     """
     target = max((result.target for result in results.values()), key=_reach, default=default)
     mod, present = mod.clone(), {str(name.name_hint) for name in mod.get_global_vars()}
+    packs: dict[str, list[Pack]] = {}
     for kernel, result in results.items():
-        func = _finished(result)
+        func, own = _finished(result)
         for name in present.intersection(kernel.functions):
+            packs[name] = own
             symbol = mod[name].attrs.get("global_symbol")
             mod.update_func(
                 mod.get_global_var(name), func.with_attr("global_symbol", symbol) if symbol else func
             )
+    mod = with_packed_weights(mod, packs)
     for backend in [backend_of(target)] if target else [b for b in BACKENDS.values() if not b.on_host]:
         mod = backend.models.marked(mod, target)
     return mod.with_attr("target", tvm.target.Target(target)) if target else mod
 
 
-def _finished(result: Result) -> PrimFunc:
-    func, backend = scheduled_function(result), backend_of(result.target)
-    if result.shape and result.definition:
-        case = empty_case(canonical_function(result.workload, result.definition))
-        func = case.beside(func, backend.kind) if case else func
-    return backend.models.for_model(func, result).with_attrs(_FINISHED).without_attr("global_symbol")
+def _finished(result: Result) -> tuple[PrimFunc, list[Pack]]:
+    """With the parameters that it takes packed."""
+    func, backend, packs = scheduled_function(result), backend_of(result.target), []
+    definition = result.definition if result.shape else None
+    if definition and (case := empty_case(canonical_function(result.workload, definition))):
+        # The script's own loops read the weights as they are.
+        func = case.beside(func, backend.kind)
+    elif packs := packs_of(func):
+        func = without_packers(func, packs)
+    return backend.models.for_model(func, result).with_attrs(_FINISHED).without_attr("global_symbol"), packs
 
 
 def _reach(target: Json) -> tuple[str, int]:
