@@ -197,6 +197,25 @@ def test_a_saved_library_computes_the_very_bits_of_a_built_kernel(name, tmp_path
     assert built[-1].tobytes() == saved[-1].tobytes()
 
 
+@pytest.mark.thorough
+def test_8_bit_floats_come_from_numpy_and_torch_and_a_wrong_format_is_refused(tmp_path):
+    import torch
+
+    from tests.support.samples import WORKLOADS, analysis_of, arguments_for, assert_close, widened
+
+    script = (WORKLOADS / "check/llm/matmul_fp8.py").read_text()
+    result, arrays = tunery.tune(script, "cpu", trials=1), arguments_for(analysis_of(script).func)
+    x, weight, rows, columns, _ = widened(arrays)
+    tensors = [torch.from_numpy(a.view("uint8")).view(getattr(torch, a.dtype.name)) for a in arrays]
+    for kernel in (result.build(), runpy.run_path(str(result.save(tmp_path)))["kernel"]):
+        for arguments in (arrays, tensors):
+            arrays[-1][...] = 0
+            kernel(*arguments)
+            assert_close(arrays[-1], x @ weight.T * rows[:, None] * columns)
+        with pytest.raises(Exception, match="must be float8_e4m3fn, not float8_e5m2"):
+            kernel(arrays[0].view("float8_e5m2"), *arrays[1:])
+
+
 @pytest.mark.parametrize(("example", "said"), [("older_dump", "match NumPy"), ("ship", "matches torch")])
 def test_the_examples(example, said, capsys):
     runpy.run_path(str(ROOT / f"examples/{example}.py"))

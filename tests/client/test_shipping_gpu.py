@@ -9,7 +9,7 @@ from tvm import tirx
 from tests.support import recording_cuda
 from tests.support.indexed import EMBEDDING, HEAD
 from tests.support.results import result_for
-from tests.support.samples import analysis_of, compile_script, sample
+from tests.support.samples import WORKLOADS, analysis_of, compile_script, sample
 from tunery_core.cuda.program import Scalar
 from tunery_core.evaluate import shape_of
 from tunery_core.gpus import catalogue_device
@@ -109,4 +109,12 @@ def test_a_size_or_an_index_out_of_bounds(libraries, tmp_path):
 )
 def test_other_kinds_of_kernel(libraries, tmp_path, script, gpu, wanted):
     call, program = saved(tmp_path, script, gpu, wanted)
+    assert_runs(*recording_cuda.record(libraries, [call]), program)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("rule", ["cuda_wgmma", "cuda_contraction"])
+def test_a_kernel_of_8_bit_floats(libraries, tmp_path, rule):
+    script = (WORKLOADS / "check/llm/matmul_fp8.py").read_text()
+    call, program = saved(tmp_path, script, "h100", lambda hint: hint["rule"] == rule)
     assert_runs(*recording_cuda.record(libraries, [call]), program)

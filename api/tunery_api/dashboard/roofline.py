@@ -8,7 +8,7 @@ from tunery_api.dashboard.charts import Axis, Chart, Point, Series
 from tunery_api.dashboard.formats import amount, figure
 from tunery_api.dashboard.rendering import workload_url
 from tunery_core.devices import Device, Gpu
-from tunery_core.gpus import catalogue
+from tunery_core.gpus import FLOAT8_ARCH, catalogue
 from tunery_core.rates import int8_tops, tensor_tflops
 from tunery_db.views.bests import Summary
 
@@ -95,7 +95,11 @@ def _ceilings(device: Device, operator: str, dtypes: set[str], moved: float) -> 
 
 def _of_gpu(gpu: Gpu, operands: set[str]) -> Ceilings:
     tera, units = gpu.fp32_tflops, "float32"
-    if operands & {"float16", "bfloat16"}:
+    is_float8 = any(dtype.startswith("float8") for dtype in operands)
+    # Its output is often of 16 bits.
+    if is_float8 and gpu.arch >= FLOAT8_ARCH:
+        tera, units = int8_tops(gpu), "8-bit tensor cores"
+    elif is_float8 or operands & {"float16", "bfloat16"}:
         tera, units = tensor_tflops(gpu), "16-bit tensor cores"
     elif operands & {"int8", "uint8"}:
         tera, units = int8_tops(gpu), "8-bit tensor cores"
