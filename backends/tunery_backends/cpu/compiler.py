@@ -40,10 +40,10 @@ def library_of(func: PrimFunc, target: Json, pass_config: Json, symbol: str) -> 
     """A TVM module. It may be for another machine, as long as nothing is looked up in it."""
     mod = ir.IRModule({symbol: at_any_address(for_cpu(func)).with_attr("global_symbol", symbol)})
     with tvm.transform.PassContext(config=pass_config):
-        return tirx.build(mod, tvm.target.Target(target_for(_intrinsics(func), target)))
+        return tirx.build(mod, tvm.target.Target(target_for(intrinsics_of(func), target)))
 
 
-def _intrinsics(func: PrimFunc) -> str:
+def intrinsics_of(func: PrimFunc) -> str:
     calls = (call for call in find(func.body, ir.Call) if call_name(call) == "call_llvm_pure_intrin")
     return " ".join(map(codegen.llvm_get_intrinsic_name, {call.args[0].value for call in calls}))
 
