@@ -10,6 +10,7 @@ from typing import Any
 
 from tvm import ir, relax
 
+from tunery_core.halves import HALVES
 from tunery_core.ir import call_name, find, is_constant
 from tunery_core.nodes import Expr
 from tunery_models import bands
@@ -104,7 +105,7 @@ class Dataflow:
             private = isinstance(var, relax.DataflowVar) and region >= self._users[var]
             moves = self._op(var) in _LAYOUT or self._is_slice(var)
             if var in factors:
-                taken = layouts and private and (moves or self._only_scales(var))
+                taken = layouts and (moves or self._only_scales(var)) and (private or self._widens(var))
                 factors.update(operands(self.values[var]))
             else:
                 pointwise = self._op(var) in _POINTWISE
@@ -135,6 +136,15 @@ class Dataflow:
 
     def _only_scales(self, var: Expr) -> bool:
         return self._op(var) in _SCALING and all(map(_is_number, self.values[var].args[1:]))
+
+    def _widens(self, var: Expr) -> bool:
+        """Whether it is 16-bit floats as wider ones. Tensor cores need the narrow ones, whoever shares it."""
+        while self._op(var) in _LAYOUT or self._only_scales(var):
+            source = operands(self.values[var])[0]
+            if self._op(var) == "astype":
+                return str(source.ty.dtype) in HALVES
+            var = source
+        return False
 
     def _is_slice(self, var: Expr) -> bool:
         """At one fixed index, as in `q, k, v = qkv[0], qkv[1], qkv[2]`."""

@@ -46,7 +46,7 @@ def test_on_a_cpu(seed):
     rng = np.random.default_rng(seed)
     case = random_case(rng, ("float32", "float32", "float16", "bfloat16"))
     hint, given = (
-        fitting_hint(rng, case, CPU, ["cpu_attention"], {"vectorize": (2, 4, 8)}),
+        fitting_hint(rng, case, CPU, ["cpu_attention"], {"vectorize": (2, 4, 8, 16)}),
         case.arguments(rng),
     )
     print(case, hint)

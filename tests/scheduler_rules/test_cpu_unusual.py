@@ -102,3 +102,8 @@ def test_a_named_value_that_reads_bfloat16():
     )
     script = function(f"{buffer('A', (64, 64), 'bfloat16')}, {buffer('B', (64, 64))}", body)
     check_each_rule(script, lambda a, _: a * a.T + a.T)
+
+
+def test_a_named_value_that_is_rounded_to_bfloat16():
+    body = block("SS", 'x: T.let = T.Cast("float32", T.Cast("bfloat16", A[v, r]))', "B[v, r] = x * x + x")
+    check_each_rule(function(SQUARES, body), lambda a, _: (x := a.astype("bfloat16").astype(float)) * x + x)

@@ -1,6 +1,7 @@
 """Gives sums of 16-bit floats a float32 accumulator, before TVM's primitives reorder their terms.
 
-Partial sums of every eighth term may overflow float16 where the script's running sum does not.
+Partial sums of every eighth term may overflow float16 where the script's running sum does not. A float16
+maximum or minimum gets one too, which spares a conversion there and back for each term.
 """
 
 from collections.abc import Callable
@@ -14,9 +15,11 @@ from tunery_core.ir import dtype_of, intermediates, top_level, with_root
 from tunery_core.nodes import Stmt, Var
 from tunery_rules.analysis.function import Analysis, graph_of
 from tunery_rules.analysis.operation import Write, remembered
+from tunery_rules.analysis.product import narrowest
 from tunery_rules.analysis.reading import as_nest, operation_of
 from tunery_rules.analysis.reducers import reducer_of
 from tunery_rules.hints import Rule
+from tunery_rules.passes.widening import unrounded
 
 
 def summing_in_float32(rule: Rule[Any]) -> Rule[Any]:
@@ -37,13 +40,18 @@ def _widened(analysis: Analysis) -> Analysis | None:
         writes, roundings = list(operation.writes), []
         reducer = reducer_of(operation)
         for at, write in enumerate(writes):
-            halves = dtype_of(write.buffer) in HALVES and isinstance(write.value, tirx.Add | tirx.Sub)
-            if halves and reducer and write.start is not None:
+            dtype = dtype_of(write.buffer)
+            sums = dtype in HALVES and isinstance(write.value, tirx.Add | tirx.Sub)
+            # TVM holds bfloat16 in float32 by itself; and an argmax's own comparisons read its maximum.
+            picks = dtype == "float16" and isinstance(write.value, tirx.Max | tirx.Min) and len(writes) == 1
+            if (sums or picks) and reducer and write.start is not None:
                 allocated.append(tirx.decl_buffer(write.buffer.shape, "float32", f"{write.buffer.name}_sum"))
                 total = tirx.BufferLoad(allocated[-1], write.indices)
                 start, name = write.start.astype("float32"), f"{write.buffer.name}_rounded"
-                writes[at] = Write(allocated[-1], write.indices, total + reducer.terms[at], start)
-                rounding = Write(write.buffer, write.indices, total.astype(dtype_of(write.buffer)))
+                term = reducer.terms[at]
+                value = type(write.value)(total, term) if picks else total + unrounded(narrowest(term))
+                writes[at] = Write(allocated[-1], write.indices, value, start)
+                rounding = Write(write.buffer, write.indices, total.astype(dtype))
                 roundings.append(replace(operation, name=name, reduced=(), writes=(rounding,)))
         nests += map(as_nest, [replace(operation, writes=tuple(writes)), *roundings]) if roundings else [nest]
     func = with_root(analysis.func, nests, [*intermediates(analysis.func), *allocated])

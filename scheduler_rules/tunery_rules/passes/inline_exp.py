@@ -11,8 +11,10 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from tunery_core.halves import HALVES
 from tunery_core.ir import call_name, dtype_of, find, rewrite, rewritten, sequence, statements
 from tunery_core.nodes import Expr, PrimFunc, Stmt
+from tunery_rules.passes.widening import with_wide_calls
 
 Name = Callable[[Expr], Expr]
 
@@ -95,7 +97,7 @@ def inline_exp(func: PrimFunc) -> PrimFunc:
 
 
 def _is_inlined(call: Expr) -> bool:
-    return call_name(call) in INLINED and dtype_of(call) in ("float32", "float16")
+    return call_name(call) in INLINED and dtype_of(call) in ("float32", *HALVES)
 
 
 def _rewrite(stmt: Stmt) -> Stmt:
@@ -110,11 +112,9 @@ def _rewrite(stmt: Stmt) -> Stmt:
         return steps[-1].var
 
     def replace(call: Expr) -> Expr:
-        if not _is_inlined(call):
-            return call
-        return INLINED[str(call_name(call))](call.args[0].astype("float32"), named).astype(dtype_of(call))
+        return INLINED[str(call_name(call))](call.args[0], named) if _is_inlined(call) else call
 
-    value = rewrite(stmt.value, ir.Call, replace)
+    value = rewrite(with_wide_calls(stmt.value, _is_inlined), ir.Call, replace)
     if isinstance(stmt, tirx.Bind):
         return tirx.SeqStmt([*steps, tirx.Bind(stmt.var, value)])
     return tirx.SeqStmt([*steps, tirx.BufferStore(stmt.buffer, value, stmt.indices)])

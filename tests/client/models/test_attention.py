@@ -163,6 +163,15 @@ def test_pytorchs_attention_is_one_kernel(name):
     }
 
 
+@pytest.mark.thorough
+def test_keys_and_values_that_two_attentions_share_stay_narrow():
+    twice = program(lambda q, k, v: sdpa(q, k, v) - sdpa(k, q, v), dtype=torch.float16)
+    kernels = [k for k in kernels_of(lower(TorchSource.of(twice).module), {}) if "attention" in k.name]
+    found = [whole_attention(analysis_of(kernel.script)) for kernel in kernels]
+    assert sum(kernel.calls for kernel in kernels) == 2
+    assert {str(x.ty.dtype) for own in found for x in (own.q, own.k, own.v)} == {"float16"}
+
+
 def onnx_inputs(dtype="float32", kv_heads=HEADS, **others):
     heads = {"q": HEADS, "k": kv_heads, "v": kv_heads}
     return OnnxGraph(**{x: (dtype, [BATCH, TOKENS, n * WIDTH]) for x, n in heads.items()}, **others)
