@@ -141,6 +141,16 @@ def _real(value: Value) -> str:
     return f"__builtin_bit_cast(float, {value.code})"
 
 
+def _lop3(use: Use) -> str:
+    """Bit `4a + 2b + c` of the table is the result for the bits a, b and c."""
+    (result,), *values, (table,) = use.expect(1, 1, 1, 1, 1)
+    terms = []
+    for row in range(8):
+        inputs = (f"{'~' * (~row >> 2 - at & 1)}emu::u32({value.code})" for at, (value,) in enumerate(values))
+        terms.append(f"({table.code} >> {row} & 1 ? {' & '.join(inputs)} : 0)")
+    return f"{result.code} = {' | '.join(terms)};"
+
+
 def _dp4a(use: Use) -> str:
     use.needs(61)
     (result,), (left,), (right,), (addend,) = use.expect(1, 1, 1, 1)
@@ -171,6 +181,7 @@ _INSTRUCTIONS: dict[str, Callable[[Use], str]] = {
     r"cvt\.u32\.u64": _narrowing_cvt,
     r"cvt\.rn\.(b?f16)x2\.f32": _pair_cvt,
     r"ex2\.approx(\.ftz)?\.f32": _ex2,
+    r"lop3\.b32": _lop3,
     r"dp4a\.([us])32\.([us])32": _dp4a,
     **HOPPER,
 }

@@ -123,6 +123,14 @@ def test_what_would_trap_or_wrap_on_the_host_does_not():
     assert out.tolist() == [-(2**31), -1, -1, 0, -1, 2**31 - 1, 0]
 
 
+def test_any_function_of_three_bits():
+    out = np.zeros(2, "uint32")
+    body = """asm("lop3.b32 %0, %1, 0xcc, 0xaa, 0x1d;" : "=r"(out[0]) : "r"(0xf0));
+    asm("lop3.b32 %0, %1, 0x000f000f, 0x64006400, 0xea;" : "=r"(out[1]) : "r"(0x12345678));"""
+    run(body, threads=1, out=out)
+    assert out.tolist() == [0xFFFFFF1D, 0x64046408]
+
+
 def test_dot_products_of_bytes():
     out = np.zeros(2, "int32")
     body = """out[0] = __dp4a(0x01ff0203, 0x0102ff04, 100);

@@ -5,7 +5,7 @@ A longer run: pytest tests/scheduler_rules/test_cuda_quantized.py --cases 2000 -
 
 import contextlib
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -208,6 +208,7 @@ def assert_exact(case, device, hint, arguments):
 def test_no_quantised_kernel_on_tensor_cores_is_wrong(seed):
     rng = random.Random(seed)
     case = random_case(rng)
+    case = case if case.is_integer or rng.random() < 0.8 else replace(case, m=1)
     device = catalogue_device(rng.choice(["a100", "rtx4090"] + ["t4"] * (case.activations != "bfloat16")))
     hints = hints_of(case.script(), device, "cuda_mma")
     unpacking = [hint for hint in hints if hint["unpack_in_registers"]]
@@ -223,10 +224,18 @@ def test_no_kernel_for_one_row_is_wrong(seed):
     changes = {"m": rng.choice([1, 1, 3]), "two_sums": True, "k": case.groups * case.width}
     if changes["m"] == 1:
         changes["zero"] = rng.choice([case.zero, "bytes"])
-    case = Case(**vars(case) | changes)
+    case = replace(case, **changes)
     hint = varied(rng, case.script(), A100, hints_of(case.script(), A100, "cuda_reduction"))
     hint |= {"split_k": rng.choice([1, 1, 2])}
     compile_lowered(assert_exact(case, A100, hint, case.arguments(np.random.default_rng(seed))), A100.target)
+
+
+@pytest.mark.parametrize("layout", ["k", "n", "reversed"])
+@pytest.mark.parametrize("word", ["uint8", "int16", "uint32"])
+@pytest.mark.every(5)
+def test_one_row_is_right_however_the_words_lie(word, layout):
+    case = Case(1, 7, 128, 64, word=word, layout=layout, zero="bytes", activations="int8", two_sums=True)
+    assert_exact(case, A100, {"rule": "cuda_reduction"}, case.arguments(np.random.default_rng(0)))
 
 
 @pytest.mark.seeds(one_in=8)
@@ -327,3 +336,96 @@ def test_packed_weights_are_no_larger_and_need_no_conversion_unit(bits):
 def test_a_hint_that_cannot_unpack_says_why(case, fields, reason):
     with pytest.raises(InvalidHint, match=reason):
         planning.schedule(analysis_of(case.script()), A100, UNPACKING | fields)
+
+
+def nibble(words, h, j, r):
+    byte = words[h, j, r // 2]
+    return tirx.Select(r % 2 == 0, byte & tirx.const(15, "uint8"), byte >> tirx.const(4, "uint8"))
+
+
+def nibbles(words):
+    return np.stack([words % 16, words // 16], -1).reshape(*words.shape[:2], -1)
+
+
+# From the words, a scale and a further value of the group, and a table: in TE, and in NumPy.
+WEIGHTS = {
+    "table": (
+        lambda w, at, scale, _, table: table[nibble(w, *at).astype("int32")] * scale,
+        lambda w, scale, _, table: table[nibbles(w)] * scale,
+    ),
+    "least": (
+        lambda w, at, scale, least, _: nibble(w, *at).astype("float16") * scale + least,
+        lambda w, scale, least, _: nibbles(w) * scale + least,
+    ),
+    "scaled_in_float32": (
+        lambda w, at, scale, *_: nibble(w, *at).astype("float32") * scale.astype("float32"),
+        lambda w, scale, *_: nibbles(w) * scale,
+    ),
+    "unscaled": (lambda w, at, *_: nibble(w, *at).astype("float16"), lambda w, *_: nibbles(w)),
+    "signed_bytes": (
+        lambda w, at, scale, *_: w[at].astype("int8").astype("float16") * scale,
+        lambda w, scale, *_: w[..., :192].astype(np.int8) * scale,
+    ),
+}
+
+
+@pytest.mark.parametrize("transform", [0, 2])
+@pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.every(5)
+def test_other_weights_are_unpacked_too_in_a_batch_with_any_rows_and_a_bias(name, transform):
+    (weight, oracle), m, r = WEIGHTS[name], tirx.Var("m", "int32"), te.reduce_axis((0, 192))
+    words = te.placeholder((2, 24, 192 if name == "signed_bytes" else 96), "uint8", "words")
+    shapes = {"a": (2, m, 192), "scale": (2, 24, 3), "least": (2, 24, 3), "table": (16,)}
+    a, scale, least, table = (te.placeholder(shape, "float16", own) for own, shape in shapes.items())
+
+    def element(h, i, j):
+        own = weight(words, (h, j, r), scale[h, j, r // 64], least[h, j, r // 64], table)
+        return te.sum(a[h, i, r].astype("float32") * own.astype("float32"), r)
+
+    sums, bias = te.compute((2, m, 24), element), te.placeholder((24,), "float32", "bias")
+    out = te.compute(sums.shape, lambda h, i, j: sums[h, i, j] + bias[j])
+    script = script_of([a, words, scale, least, table, bias], out, [1])
+    hint = UNPACKING | {"weight_transform": transform, "use_async": True, "pipeline_stage": 3, "rstep": 128}
+    kernel, analysis, rng = (
+        lowered(script, A100, hint, m=20),
+        analysis_of(script, m=20),
+        np.random.default_rng(0),
+    )
+    compile_lowered(kernel, A100.target)
+    for rows in (1, 70):
+        arguments = arguments_for(analysis.func, dict.fromkeys(analysis.sizes, rows))
+        for x in arguments:
+            x[...] = rng.integers(0, 256, x.shape) if x.dtype == np.uint8 else rng.integers(-3, 4, x.shape)
+        a, words, scale, least, table, bias, _ = widened(arguments)
+        run_lowered(kernel, A100, arguments)
+        weights = oracle(words, scale.repeat(64, -1), least.repeat(64, -1), table)
+        np.testing.assert_array_equal(arguments[-1], a @ weights.swapaxes(1, 2) + bias)
+
+
+@pytest.mark.parametrize("layout", ["k", "n"])
+@pytest.mark.every(2)
+def test_words_and_scales_are_read_without_bank_conflicts(layout):
+    case = Case(64, 64, 256, layout=layout)
+    hint = UNPACKING | {"rstep": 64, "use_async": True, "pipeline_stage": 3, "permuted_layout": True}
+    report = run_lowered(lowered(case.script(), A100, hint), A100, case.arguments(np.random.default_rng(0)))
+    assert report.worst_by_instruction["load"] == 1
+
+
+def test_each_weight_of_a_gated_product_is_unpacked():
+    a, r = te.placeholder((1, 20, 64), "float16", "a"), te.reduce_axis((0, 64))
+    gate, up = (te.placeholder((1, 24, 32), "uint8", name) for name in ("gate", "up"))
+
+    def times(words):
+        def element(i, j):
+            return te.sum(a[0, i, r].astype("float32") * nibble(words, 0, j, r).astype("float32"), r)
+
+        return te.compute((20, 24), element)
+
+    script = script_of([a, gate, up], times(gate) * times(up), [1, 2])
+    arguments = arguments_for(analysis_of(script).func)
+    arguments[0][...] = arguments[0].round()
+    x, *weights, _ = widened(arguments)
+    kernel = lowered(script, A100, UNPACKING | {"weight_transform": 2})
+    run_lowered(kernel, A100, arguments)
+    np.testing.assert_array_equal(arguments[-1], np.prod([x[0] @ nibbles(w)[0].T for w in weights], 0))
+    assert len(kernel.program(arguments).launches) == 4

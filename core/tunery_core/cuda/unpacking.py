@@ -13,6 +13,12 @@ _BASE, _BASE_BITS = 1024, 0x6400
 _TWICE = 0x10001
 _AS_PAIR = "tunery_as_half2"
 _KERNEL = 'extern "C" __global__'
+# It is `word & mask | base`. The assembler would make two instructions of that, one for each constant.
+_DEFINITION = f"""__device__ inline half2 {_AS_PAIR}(unsigned word, unsigned mask) {{
+  asm("lop3.b32 %0, %0, %1, {_BASE_BITS * _TWICE:#x}, 0xea;" : "+r"(word) : "r"(mask));
+  return *(half2*)&word;
+}}
+"""
 
 
 def unpacked_in_pairs(body: Stmt) -> Stmt:
@@ -23,9 +29,7 @@ def unpacked_in_pairs(body: Stmt) -> Stmt:
 
 
 def with_definitions(source: str) -> str:
-    """CUDA has no function that takes a word for a `half2`."""
-    definition = f"__device__ inline half2 {_AS_PAIR}(unsigned word) {{ return *(half2*)&word; }}\n"
-    return source.replace(_KERNEL, definition + _KERNEL, 1) if _AS_PAIR in source else source
+    return source.replace(_KERNEL, _DEFINITION + _KERNEL, 1) if _AS_PAIR in source else source
 
 
 def _element(node: Expr) -> Expr:
@@ -55,11 +59,9 @@ def _pair(node: Expr) -> tuple[Expr, bool] | None:
     if isinstance(word, tirx.RShift) and isinstance(word.b, tirx.IntImm):
         within = word.b.value < 32 and word.b.value % 16 + mask.value.bit_length() <= 16
         word, shift = (word.a, word.b.value) if within else (word, 0)
-    fields = word.astype("uint32") >> _word(shift % 16) & _word(mask.value * _TWICE) | _word(
-        _BASE_BITS * _TWICE
-    )
+    fields = word.astype("uint32") >> _word(shift % 16), _word(mask.value * _TWICE)
     offset = _half2("__half2half2", tirx.FloatImm("float16", _BASE + zero.value))
-    return _half2("__hsub2", _half2(_AS_PAIR, fields), offset), shift >= 16
+    return _half2("__hsub2", _half2(_AS_PAIR, *fields), offset), shift >= 16
 
 
 def _is_small(node: Expr) -> bool:

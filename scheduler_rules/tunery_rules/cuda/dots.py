@@ -6,7 +6,7 @@ from tvm import tirx
 
 from tunery_core.ir import dtype_of, itemsize, loads
 from tunery_core.nodes import Expr
-from tunery_rules.cuda.fields import WORD_BITS, Words, repeated, word, words_of
+from tunery_rules.cuda.fields import WORD_BITS, Words, joined, repeated, word, words_of
 from tunery_rules.cuda.grouped import Grouped
 from tunery_rules.cuda.tensor import ptx
 from tunery_rules.cuda.thread_slice import Span, ThreadSlice
@@ -27,20 +27,23 @@ def dots(code: Code, grouped: Grouped, outer: ThreadSlice) -> Expr:
         inner.set([sums], [sums + other.astype(dtype) * weight.astype(dtype)])
         return sums
     (least,) = outer.fetch([found.b.offset + found.b.low])
-    other, held = inner.fetch([other, loads(found.b.code)[0]])
+    load = loads(found.b.code)[0]
+    other, held = inner.fetch([other, load])
+    in_a_row = inner.run(load.source, load.indices).first is not None
     # The fields are multiplied as they are. What the weights have beyond them goes with the other's sum.
     plain = outer.registers("plain", dtype)
     outer.set([plain], [integer(0)], inside=False)
     in_word, in_byte = WORD_BITS // words.bits, 8 // words.bits
     with inner.chunks() as at, code.unrolled("word", _LANES // in_word) as number:
         first, parts = number * in_word, 4 // itemsize(held)
-        index = code.simplify(at(held.indices[0], first))
-        fields = tirx.BufferLoad(held.source, [tirx.Ramp(index, 1, parts) if parts > 1 else index])
-        fields = tirx.reinterpret("uint32", fields) ^ repeated(words.flip, words.bits)
+        if in_a_row and parts > 1:
+            index = tirx.Ramp(code.simplify(at(held.indices[0], first)), 1, parts)
+            fields = tirx.reinterpret("uint32", tirx.BufferLoad(held.source, [index]))
+        else:
+            fields = joined([at(held, first + part * words.fields) for part in range(parts)])
+        fields ^= repeated(words.flip, words.bits)
         for place in range(in_byte):
-            lanes = (at(other, first + place + byte * in_byte) for byte in range(4))
-            moved = ((x.astype("uint32") & word(255)) << word(8 * byte) for byte, x in enumerate(lanes))
-            four = functools.reduce(tirx.BitwiseOr, moved)
+            four = joined([at(other, first + place + byte * in_byte) for byte in range(4)])
             weights = fields >> word(place * words.bits) & repeated((1 << words.bits) - 1, 8)
             for total, by in ((sums, weights), (plain, repeated(1, 8))):
                 value = _dp4a(four, by, at(total, 0), dtype_of(other))

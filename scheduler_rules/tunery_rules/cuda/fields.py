@@ -1,5 +1,6 @@
 """Small integers that share a word: finds how they lie in memory, and moves them about in registers."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -76,6 +77,13 @@ def word(value: int) -> Expr:
 def repeated(value: int, apart: int) -> Expr:
     """A word with the value every so many bits."""
     return word(sum(value << place for place in range(0, WORD_BITS, apart)))
+
+
+def joined(parts: list[Expr]) -> Expr:
+    """A word from the integers that fill it, the lowest first."""
+    bits = WORD_BITS // len(parts)
+    moved = ((x.astype("uint32") & word((1 << bits) - 1)) << word(at * bits) for at, x in enumerate(parts))
+    return functools.reduce(tirx.BitwiseOr, moved)
 
 
 def spread_out(fields: Expr, bits: int, count: int) -> Expr:

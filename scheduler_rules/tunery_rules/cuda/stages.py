@@ -14,7 +14,7 @@ from tunery_rules.analysis.gated import Gated, gated_products
 from tunery_rules.analysis.inlining import can_inline, fold, inlined, stays_small
 from tunery_rules.analysis.operation import Operation, remembered
 from tunery_rules.analysis.product import Operand, Product, matrix_product_of, narrowest
-from tunery_rules.analysis.quantized import quantized_products
+from tunery_rules.analysis.quantized import quantized_of, quantized_products
 from tunery_rules.analysis.reducers import Reducer, reducer_of
 from tunery_rules.cuda.grouped import Grouped, grouped_of
 from tunery_rules.hints import NotApplicable, require_normal_form
@@ -175,7 +175,7 @@ def _stages(analysis: Analysis) -> list[Stage]:
     stages: list[Stage] = []
     cheap = [block.name for block in analysis.blocks if block.name in analysis.recomputable]
     folded = replace(analysis, blocks=tuple(fold(analysis.blocks, cheap)))
-    gated = {found: stage for found in gated_products(folded) if (stage := _gated(found))}
+    gated = {found: stage for found in gated_products(folded) if (stage := _gated(folded, found))}
     owners = {block: found for found in gated for block in found.blocks}
     quantized = {block: grouped_of(found) for block, found in quantized_products(folded).items()}
     summed = {block: own for block, own in quantized.items() if own.quantized.inner}
@@ -201,7 +201,7 @@ def _alone(operation: Operation, grouped: Grouped | None = None) -> Stage:
     rows, columns = (in_memory_order(x, _dominant(operation)) for x in (operation.spatial, operation.reduced))
     product = matrix_product_of(operation)
     reducer = product.reducer if product else reducer_of(operation)
-    return Stage(rows, (Step(operation, columns, reducer, grouped if product else None),))
+    return Stage(rows, (Step(operation, columns, reducer, grouped),))
 
 
 def _both_sums(grouped: Grouped) -> Stage:
@@ -214,14 +214,16 @@ def _both_sums(grouped: Grouped) -> Stage:
     return Stage(gemm.batch + gemm.m + gemm.n, (step,))
 
 
-def _gated(found: Gated) -> Stage | None:
+def _gated(analysis: Analysis, found: Gated) -> Stage | None:
     """The two `b` share one tile, so they must be alike. Otherwise each product gets a hint of its own."""
     pairs = zip(found.products, (found.first, found.second), strict=True)
     kinds = {(p.b.along_k, dtype_of(narrowest(p.b.value)), dtype_of(o.writes[0].buffer)) for p, o in pairs}
     if len(kinds) > 1:
         return None
-    stage, other = _alone(found.first), found.products[1]
-    steps = (*stage.steps, Step(found.aligned, stage.columns, other.reducer))
+    each = (quantized_of(replace(analysis, blocks=(own,)), own) for own in (found.first, found.aligned))
+    first, second = (grouped_of(quantized) if quantized else None for quantized in each)
+    stage, other = _alone(found.first, first), found.products[1]
+    steps = (*stage.steps, Step(found.aligned, stage.columns, other.reducer, second))
     stage = replace(stage, steps=steps, second_b=other.b)
     for operation in found.epilogue:
         if (step := _joining(stage, operation)) is None:

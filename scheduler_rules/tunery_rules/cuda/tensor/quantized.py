@@ -10,7 +10,7 @@ from tunery_core.nodes import Expr, Var
 from tunery_rules.cuda.fields import words_of
 from tunery_rules.cuda.grouped import FIELD, Grouped
 from tunery_rules.cuda.stages import Stage
-from tunery_rules.cuda.tensor.product import GroupValue, TensorProduct, tensor_product_of
+from tunery_rules.cuda.tensor.product import GroupValue, TensorProduct, guarded_load, tensor_product_of
 from tunery_rules.hints import InvalidHint, NotApplicable
 from tunery_rules.writing.code import VECTOR_BYTES
 
@@ -18,7 +18,7 @@ from tunery_rules.writing.code import VECTOR_BYTES
 @functools.lru_cache(16)
 def mma_product_of(stage: Stage, order: tuple[int, ...] | None, unpacks: bool) -> TensorProduct:
     """As `tensor_product_of`. If it `unpacks`, the weight reaches the registers as fields of words."""
-    grouped = stage.steps[0].grouped
+    grouped = None if stage.is_gated else stage.steps[0].grouped
     if unpacks and (grouped is None or not grouped.inputs):
         raise InvalidHint("unpack_in_registers needs one product whose weights are integers of up to 8 bits")
     if not unpacks:
@@ -38,8 +38,14 @@ def mma_product_of(stage: Stage, order: tuple[int, ...] | None, unpacks: bool) -
 
 def _by_groups(stage: Stage, grouped: Grouped, unpacks: bool) -> TensorProduct:
     gemm, quantized, name = grouped.gemm, grouped.quantized, f"block {stage.first.name}"
-    if not gemm.is_matrix or any(step.columns for step in stage.steps[1:]):
+    if any(step.columns for step in stage.steps[1:]):
+        raise NotApplicable(f"{name} is followed by more work along its rows")
+    # For one row they pay only because they take a pair of unpacked weights as it is.
+    if not (gemm.is_matrix or (unpacks and not grouped.is_integer)):
         raise NotApplicable(f"{name} doesn't combine two matrices that each lack an axis, as in a GEMV")
+    is_plain = grouped.is_integer and guarded_load(gemm.operands[grouped.side].value)
+    if unpacks and is_plain and (quantized.inner or not grouped.is_scaled):
+        raise NotApplicable(f"{name} multiplies bytes as they are, so there is nothing to unpack")
     depth = 2 * VECTOR_BYTES // itemsize(grouped.inputs[0][0])
     if quantized.groups and grouped.width % depth:
         raise NotApplicable(f"{name} has groups of {grouped.width}, and one instruction sums {depth}")

@@ -29,9 +29,11 @@ Pair = tuple[int, int]
 
 
 def propose(kind: type[TensorHint], stage: Stage, device: Device) -> Iterator[Any]:
-    products = [mma_product_of(stage, None, False) if kind is MmaHint else tensor_product_of(stage)]
+    products = []
     with contextlib.suppress(InvalidHint):
         products += [mma_product_of(stage, None, True)] if kind is MmaHint else []
+    with contextlib.suppress(*[NotApplicable] * len(products)):
+        products += [mma_product_of(stage, None, False) if kind is MmaHint else tensor_product_of(stage)]
     for product in products:
         yield from _hints(kind, product, device)
 
