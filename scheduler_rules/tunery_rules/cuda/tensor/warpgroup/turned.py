@@ -57,7 +57,8 @@ def turned_cost(tiling: Blocking, tile: Tile) -> CopyCost:
     each = len(tile.operand.reads) + tile.lanes * tile.operand.instructions
     # A load has an address of its own, and each of its bytes is moved once.
     instructions = loads * (each + 1 + 6 * (len(tiling.product.gemm.k) - 1) + tile.lanes)
-    return CopyCost(instructions, loads + 16, tile.rows * tile.width)
+    # The assembler takes the words apart early, so their bytes take registers too.
+    return CopyCost(instructions, loads * (1 + tile.lanes // 2) + 8, tile.rows * tile.width)
 
 
 def _shares(tiling: Blocking, tile: Tile) -> tuple[int, int]:
