@@ -73,10 +73,13 @@ class Tuner:
         self.worker = Worker(db, LocalDelivery(), self.device)
         self._db = db
 
-    def tune(self, script: str, trials: int = limits.DEFAULT_TRIALS, **shape: int) -> Tuned:
+    def tune(
+        self, script: str, trials: int = limits.DEFAULT_TRIALS, pack: bool = False, **shape: int
+    ) -> Tuned:
         start = time.time()
         workload, sizes = read(prepare(script), shape)
-        job = jobs.submit(self._db, Order(workload, sizes, self.device, tvm_version(), RULES_VERSION, trials))
+        order = Order(workload, sizes, self.device, tvm_version(), RULES_VERSION, trials, pack=pack)
+        job = jobs.submit(self._db, order)
         with self.worker.running(only_job=job.id):
             while jobs.in_flight(self._db, [job.id]):
                 time.sleep(0.05)
@@ -111,9 +114,14 @@ def use_threads(threads: int) -> None:
 def random_arguments(script: str, **shape: int) -> list[Array]:
     (workload, sizes), rng = read(prepare(script), shape), np.random.default_rng(0)
     values = dict(zip(symbols(func := parse(workload.script)), sizes, strict=True))
-    return [
-        np.asarray(rng.standard_normal(shape_of(p, values), np.float32), str(p.dtype)) for p in func.params
-    ]
+
+    def drawn(shape: tuple[int, ...], dtype: str) -> Array:
+        floats = "float" in dtype
+        return np.asarray(
+            rng.standard_normal(shape, np.float32) if floats else rng.integers(256, size=shape)
+        ).astype(dtype)
+
+    return [drawn(shape_of(p, values), str(p.dtype)) for p in func.params]
 
 
 def race(contenders: Sequence[Callable[[], object]]) -> list[float]:

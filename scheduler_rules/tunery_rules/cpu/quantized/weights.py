@@ -9,7 +9,7 @@ import numpy as np
 from tvm import ir, tirx
 
 from tunery_core.evaluate import Undecidable, evaluate
-from tunery_core.ir import constant, dtype_of, itemsize, loads, scalars, substitute
+from tunery_core.ir import constant, dtype_of, itemsize, loads, rewrite, scalars, substitute
 from tunery_core.nodes import Expr, Var
 from tunery_rules.analysis.access import size
 from tunery_rules.analysis.codes import Codes
@@ -19,7 +19,7 @@ from tunery_rules.cpu.packing import Packer, axes_of, constant_of, packed_buffer
 from tunery_rules.cpu.quantized.layout import Layout, run, typed_point
 from tunery_rules.cpu.tiled.product import Point
 from tunery_rules.cpu.tiled.tile import Span, Tasks, spans
-from tunery_rules.cpu.tiled.vectors import along
+from tunery_rules.cpu.tiled.vectors import along, pieces
 from tunery_rules.passes.prefetch import prefetched
 from tunery_rules.writing.code import Code, extent_of, flattened, integer, point_of
 
@@ -198,26 +198,37 @@ def _copy_words(layout: Layout, code: Code, point: Point, across: Span, panel: P
 
 
 def _gather_words(layout: Layout, code: Code, point: Point, across: Span, panel: Panel) -> None:
-    found, mask = layout.product, tirx.const((1 << layout.bits) - 1, "uint32")
-    ragged = found.last % layout.per_word or layout.depth % layout.per_word or found.last < layout.depth
-    with code.loop("group", layout.groups) as group, code.loop("word", layout.words) as word:
-        row, here = group * layout.words + word, {**point, **typed_point(found.groups, group)}
-        for column in along(code, across.length, layout.dot.lanes):
-            fields = []
-            for number in range(min(layout.per_word, layout.depth)):
-                place = word * layout.per_word + number
-                own = substitute(
-                    found.b.code,
-                    {**here, **typed_point(found.k, place), layout.column: across.start + column},
-                )
-                field = (
-                    (own.astype("int32") - layout.b_bias).astype("uint32") & mask
-                ) << number * layout.bits
-                inside = code.undecided([place < layout.length_of(group)] if ragged else [])
-                fields.append(
-                    tirx.if_then_else(inside[0], field, tirx.const(0, "uint32")) if inside else field
-                )
-            code.store(panel.buffer, panel.at(row, column), functools.reduce(tirx.BitwiseOr, fields))
+    """Code by code, in the order of their memory."""
+    found, lanes = layout.product, 1 if lies_along_k(layout.product) else layout.dot.lanes
+    mask, words = tirx.const((1 << layout.bits) - 1, "uint32"), code.array("words", lanes, "uint32")
+    value = (rewrite(found.b.code, tirx.Cast, _by_bits).astype("int32") - layout.b_bias).astype("uint32")
+
+    def gather(group: Expr, word: Expr, first: Expr, count: int) -> None:
+        with code.vectorized(count) as lane:
+            code.store(words, lane, tirx.const(0, "uint32"))
+        with code.unrolled("field", min(layout.per_word, layout.depth)) as field:
+            place = word * layout.per_word + field
+            here = {**point, **typed_point(found.groups, group), **typed_point(found.k, place)}
+            with code.when(place < layout.length_of(group)), code.vectorized(count) as lane:
+                own = substitute(value, {**here, layout.column: across.start + first + lane}) & mask
+                code.store(words, lane, words[lane] | own << (field * layout.bits).astype("uint32"))
+        with code.vectorized(count) as lane:
+            code.store(panel.buffer, panel.at(group * layout.words + word, first + lane), words[lane])
+
+    if lanes == 1:
+        with code.nested("code", [across.length, layout.groups, layout.words]) as (column, group, word):
+            gather(group, word, column, 1)
+        return
+    with code.nested("code", [layout.groups, layout.words]) as (group, word):
+        for first, count in pieces(code, across.length, lanes):
+            gather(group, word, first, count)
+
+
+def _by_bits(cast: Expr) -> Expr:
+    """TVM fails where its own loose bounds on a shift, such as `7 - k % 8`, are negative."""
+    if loads(cast) or not (dtype_of(cast).startswith("uint") and dtype_of(cast.value).startswith("int")):
+        return cast
+    return tirx.reinterpret("uint64", cast.value.astype("int64")).astype(dtype_of(cast))
 
 
 def _sum_columns(layout: Layout, code: Code, across: Span, panel: Panel) -> None:
