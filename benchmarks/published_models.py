@@ -42,9 +42,10 @@ def minilm_int8(folder: Path, tokens: int = TOKENS) -> Published:
 
 def minilm_w4a32(folder: Path, tokens: int = TOKENS, level: int | None = None) -> Published:
     """By ONNX Runtime's own tool, with the defaults of its command line."""
+    # Or its import would turn on every library's log.
+    logging.basicConfig(level=logging.WARNING)
     from onnxruntime.quantization import matmul_nbits_quantizer as tool
 
-    tool.logger.setLevel(logging.WARNING)
     whole, path = minilm(folder, tokens), folder / f"minilm_4_bits_{level}.onnx"
     quantizer = tool.MatMulNBitsQuantizer(
         onnx.load(whole.path), block_size=32, is_symmetric=True, accuracy_level=level

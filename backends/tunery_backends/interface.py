@@ -5,7 +5,7 @@ A server imports this without TVM or NumPy, so each part that needs them is load
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -102,8 +102,8 @@ class Models(Protocol):
     def marked(self, mod: Any, target: Json | None) -> Any:
         """So that TVM's own build compiles all of a Relax module as a trial would."""
 
-    def where_to_run(self, target: Any) -> tuple[Any, Any] | None:
-        """The TVM target and device on which this machine runs a module that was tuned for `target`."""
+    def where_to_run(self, target: Any, functions: Iterable[Any] = ()) -> tuple[Any, Any] | None:
+        """The TVM target and device on which this machine runs `functions` that were tuned for `target`."""
 
     def export(self, tuned: Any, path: Path) -> str:
         """Returns the generated source."""

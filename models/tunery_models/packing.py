@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tvm
@@ -12,9 +13,10 @@ from tvm import ir, relax, s_tir, tirx
 from tunery_backends.registry import HOST
 from tunery_core.ir import find, loads, numpy_dtype
 from tunery_core.nodes import Expr, PrimFunc
-from tunery_core.packing import Pack
+from tunery_core.packing import Pack, packs_of
+from tunery_core.wire import Json
 from tunery_models.graph import Graph, Module, bindings, op_name, operands, relax_functions, rewriting
-from tunery_models.running import in_a_thread, local_target
+from tunery_models.running import in_a_thread
 
 # A constant that several kernels read may be copied for one, if it is this small a part of that one's.
 _SHARED_PART = 1 / 4
@@ -68,23 +70,43 @@ def _factors(func: PrimFunc, call: Expr) -> list[int]:
     return [at for at in range(len(call.args[1].fields)) if func.params[at] in needed]
 
 
-def with_packed_weights(mod: Module, packs: Mapping[str, Sequence[Pack]]) -> Module:
+class Packer:
+    def __init__(self, pack: Pack, target: Any) -> None:
+        self.pack, self._done = pack, dict[Expr, Expr]()
+        func = HOST.models.unscheduled(pack.function).with_attr("global_symbol", "main")
+        self._run = in_a_thread(lambda: tirx.build(func, target))
+
+    def __call__(self, weight: Expr) -> Expr:
+        if weight not in self._done:
+            packed = tvm.runtime.tensor(np.zeros(self.pack.length, numpy_dtype(self.pack.dtype)))
+            self._run(weight.value, packed)
+            self._done[weight] = relax.const(packed)
+        return self._done[weight]
+
+
+def packers_of(func: PrimFunc, target: Json) -> list[Packer]:
+    """None at all if this machine can't run one. The function then goes on packing at each call."""
+    packs = packs_of(func)
+    place = packs and HOST.models.where_to_run(tvm.target.Target(target), [pack.function for pack in packs])
+    return [Packer(pack, place[0]) for pack in packs] if place else []
+
+
+def with_packed_weights(mod: Module, packers: Mapping[str, Sequence[Packer]]) -> Module:
     """By the names of kernels that take the packed forms already."""
-    packers = {pack: _Packer(pack) for pack in {pack for each in packs.values() for pack in each}}
     mod = mod.clone()
-    callees = {name: _declared_anew(mod, name) for name, own in packs.items() if own}
+    callees = {name: _declared_anew(mod, name) for name, own in packers.items() if own}
 
     def packed(graph: Graph, call: Expr) -> Expr | None:
-        if op_name(call) != "call_tir" or not (own := packs.get(call.args[0].name_hint)):
+        if op_name(call) != "call_tir" or not (own := packers.get(call.args[0].name_hint)):
             return None
         arguments = list(call.args[1].fields)
-        for pack in own:
-            arguments[pack.position] = packers[pack](graph.value(arguments[pack.position]))
+        for packer in own:
+            arguments[packer.pack.position] = packer(arguments[packer.pack.position])
         return ir.Call(
             call.op, [callees[call.args[0].name_hint], relax.Tuple(arguments)], call.attrs, call.ty_args
         )
 
-    return in_a_thread(lambda: rewriting(packed)(mod)) if packers else mod
+    return in_a_thread(lambda: rewriting(packed)(mod)) if callees else mod
 
 
 def _declared_anew(mod: Module, name: str) -> Expr:
@@ -94,17 +116,3 @@ def _declared_anew(mod: Module, name: str) -> Expr:
     del mod[name]
     mod[callee] = builder.get()[callee]
     return callee
-
-
-class _Packer:
-    def __init__(self, pack: Pack) -> None:
-        self._pack, self._done = pack, dict[Expr, Expr]()
-        func = HOST.models.unscheduled(pack.function).with_attr("global_symbol", "main")
-        self._run = in_a_thread(lambda: tirx.build(func, local_target()))
-
-    def __call__(self, weight: Expr) -> Expr:
-        if weight not in self._done:
-            packed = tvm.runtime.tensor(np.zeros(self._pack.length, numpy_dtype(self._pack.dtype)))
-            self._run(weight.value, packed)
-            self._done[weight] = relax.const(packed)
-        return self._done[weight]

@@ -71,9 +71,9 @@ def on_this_cpu(mod: Module) -> Executable:
 
 
 def as_tuned(tuned: Module) -> Executable | None:
-    """Built for its own target. None for a GPU that isn't here."""
+    """Built for its own target. None for a GPU that isn't here, or for instructions that this CPU lacks."""
     target = tuned.attrs["target"]
-    place = backend_of(dict(target.export())).models.where_to_run(target)
+    place = backend_of(dict(target.export())).models.where_to_run(target, tuned.functions.values())
     return None if place is None else Executable(tuned, *place)
 
 

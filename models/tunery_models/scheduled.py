@@ -7,13 +7,13 @@ import tvm
 from tunery_backends.interface import MENDED
 from tunery_backends.registry import BACKENDS, backend_of
 from tunery_core.nodes import PrimFunc
-from tunery_core.packing import Pack, packs_of, without_packers
+from tunery_core.packing import without_packers
 from tunery_core.script.parse import canonical_function, scheduled_function
 from tunery_core.wire import Json, Result
 from tunery_models.graph import Module
 from tunery_models.kernels import Kernel
 from tunery_models.lowering import OPAQUE
-from tunery_models.packing import with_packed_weights
+from tunery_models.packing import Packer, packers_of, with_packed_weights
 from tunery_rules.empty_case import empty_case
 
 # Otherwise TVM's build for a GPU would schedule and fuse it again.
@@ -27,33 +27,38 @@ def with_schedules(mod: Module, results: Mapping[Kernel, Result], default: Json 
     """
     target = max((result.target for result in results.values()), key=_reach, default=default)
     mod, present = mod.clone(), {str(name.name_hint) for name in mod.get_global_vars()}
-    packs: dict[str, list[Pack]] = {}
+    packers: dict[str, list[Packer]] = {}
     for kernel, result in results.items():
+        if present.isdisjoint(kernel.functions):
+            continue
         func, own = _finished(result)
         for name in present.intersection(kernel.functions):
-            packs[name] = own
+            packers[name] = own
             symbol = mod[name].attrs.get("global_symbol")
             mod.update_func(
                 mod.get_global_var(name), func.with_attr("global_symbol", symbol) if symbol else func
             )
-    mod = with_packed_weights(mod, packs)
+    mod = with_packed_weights(mod, packers)
     for backend in [backend_of(target)] if target else [b for b in BACKENDS.values() if not b.on_host]:
         mod = backend.models.marked(mod, target)
     return mod.with_attr("target", tvm.target.Target(target)) if target else mod
 
 
-def _finished(result: Result) -> tuple[PrimFunc, list[Pack]]:
-    """With the parameters that it takes packed."""
-    func, backend, packs = scheduled_function(result), backend_of(result.target), []
+def _finished(result: Result) -> tuple[PrimFunc, list[Packer]]:
+    """With what packs its weights."""
+    func, backend, packers = scheduled_function(result), backend_of(result.target), []
     definition = result.definition if result.shape else None
     if definition and (case := empty_case(canonical_function(result.workload, definition))):
         # The script's own loops read the weights as they are.
         func = case.beside(func, backend.kind)
-    elif packs := packs_of(func):
-        func = without_packers(func, packs)
-    return backend.models.for_model(func, result).with_attrs(_FINISHED).without_attr("global_symbol"), packs
+    elif packers := packers_of(func, result.target):
+        func = without_packers(func, [packer.pack for packer in packers])
+    return backend.models.for_model(func, result).with_attrs(_FINISHED).without_attr("global_symbol"), packers
 
 
-def _reach(target: Json) -> tuple[str, int]:
-    """One device's results may have several targets. sm_90a compiles all that sm_90 does, and more."""
-    return target.get("arch", ""), target.get("max_shared_memory_per_block", 0)
+def _reach(target: Json) -> tuple[str, int, int]:
+    """One device's results may have several targets. sm_90a compiles all that sm_90 does, and more.
+
+    So does a CPU's with its dot products.
+    """
+    return target.get("arch", ""), target.get("max_shared_memory_per_block", 0), len(target.get("mattr", ()))

@@ -3,17 +3,20 @@
 import contextlib
 import functools
 import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
+from tvm.target import codegen
 
-from tunery_backends.cpu.compiler import for_cpu, source_of
+from tunery_backends.cpu.compiler import for_cpu, intrinsics_of, source_of
 from tunery_backends.interface import MENDED
-from tunery_core.devices import local_cpu, runs_here
-from tunery_core.errors import BadInput
+from tunery_core.devices import INSTRUCTION_SETS, local_cpu, runs_here
+from tunery_core.errors import BadInput, Error
 from tunery_core.ir import same
 from tunery_core.nodes import PrimFunc
 from tunery_core.wire import Json, Result
@@ -48,10 +51,14 @@ def marked(mod: Any, target: Json | None) -> Any:
     return mod
 
 
-def where_to_run(target: Any) -> tuple[Any, Any]:
-    """Where this machine lacks its instructions, it is built for those that there are."""
+def where_to_run(target: Any, functions: Iterable[Any] = ()) -> tuple[Any, Any] | None:
+    """Where this machine lacks its instructions, it is built for those it has, unless it names one."""
+    if _runs_here(target.attrs):
+        return target, tvm.cpu()
+    if _named_instructions(functions):
+        return None
     try:
-        return target if _runs_here(target.attrs) else tvm.target.Target(local_cpu().target), tvm.cpu()
+        return tvm.target.Target(local_cpu().target), tvm.cpu()
     except BadInput:
         # A server's client may be on any system.
         return tvm.target.Target("llvm"), tvm.cpu()
@@ -63,10 +70,22 @@ def export(tuned: Any, path: Path) -> str:
     return "".join(source_of(code) for code in built.imports if code.kind == "llvm")
 
 
+def _named_instructions(functions: Iterable[Any]) -> list[str]:
+    called = " ".join(intrinsics_of(func) for func in functions if isinstance(func, tirx.PrimFunc))
+    return re.findall(r"llvm\.(?:x86|aarch64)\.\S+", called)
+
+
 def _runs_here(target: Json) -> bool:
     with contextlib.suppress(BadInput):
         return runs_here(target)
     return False
+
+
+def _has_features(target: Any, own: Json) -> bool:
+    """Those of its level that say what can be selected, and those that it adds."""
+    level = next(level for level in INSTRUCTION_SETS.values() if level.mcpu == own["mcpu"])
+    added = [name[1:] for name in own["mattr"] if name.startswith("+")]
+    return all(codegen.target_has_features(name, target) for name in [level.llvm_feature, *added])
 
 
 @functools.cache
@@ -75,11 +94,18 @@ def _wrap_build() -> None:
     stock = tvm_ffi.get_global_func("target.build.llvm")
 
     def build(mod: Any, target: Any) -> Any:
-        named = next((f.attrs[_TUNED_FOR] for f in mod.functions.values() if _TUNED_FOR in f.attrs), None)
-        given, own = dict(target.export()), json.loads(named or "{}")
+        tuned = [func for func in mod.functions.values() if _TUNED_FOR in func.attrs]
+        targets = (json.loads(func.attrs[_TUNED_FOR]) for func in tuned)
+        given, own = (
+            dict(target.export()),
+            max(targets, key=lambda one: len(one.get("mattr", ())), default={}),
+        )
         machines = {str(one.get("mtriple")).partition("-")[0] for one in (given, own)}
         if not {"mcpu", "mattr"} & given.keys() and len(machines) == 1 and _runs_here(own):
             target = tvm.target.Target(given | {"mcpu": own["mcpu"], "mattr": own["mattr"]})
+        elif (named := _named_instructions(tuned)) and not _has_features(target, own):
+            # LLVM would end the process.
+            raise Error(f'the module calls {named[0]}; build it for its own `attrs["target"]`')
         return stock(mod, target)
 
     tvm_ffi.register_global_func("target.build.llvm", build, override=True)

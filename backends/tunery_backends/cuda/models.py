@@ -1,6 +1,7 @@
 """A Relax module's kernels on a GPU. `stock_build` has TVM's own build compile them as a trial does."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ def marked(mod: Any, target: Json | None) -> Any:
     return with_exact_arithmetic(mod)
 
 
-def where_to_run(target: Any) -> tuple[Any, Any] | None:
+def where_to_run(target: Any, functions: Iterable[Any] = ()) -> tuple[Any, Any] | None:
     cards = (card for card in map(tvm.cuda, range(32)) if card.exist)
     return next(
         ((target, card) for card in cards if card.compute_version == capability_of(target.attrs)), None

@@ -69,7 +69,7 @@ def save_model(
         kernels=len(report.kernels),
         how=f", never timed, and checked in the emulator{sample_of(results)}"
         * any(result.verified_on == "emulator" for result in results),
-        loading=loading(device, results[0].target if results else target),
+        loading=loading(device, target),
         inputs=[
             (str(p.name), tuple(map(int, dimensions(p) or ())), str(p.ty.dtype)) for p in tuned["main"].params
         ],

@@ -11,6 +11,8 @@ from tunery_core.coverage import why_a_plan
 from tunery_core.versions import tvm_version
 from tunery_models.kernels import Kernel
 
+_CLEARLY = 0.9
+
 
 class Tally:
     def __init__(self, kernels: Sequence[Kernel]) -> None:
@@ -29,8 +31,10 @@ class Tally:
             self.results[kernel] = result
 
     def add_if_faster(self, kernel: Kernel, result: wire.Result) -> None:
+        """The two were not timed in turns, so it has to be clearly so."""
         known = self.results.get(kernel)
-        if known is None or (result.latency_ms or math.inf) < (known.latency_ms or math.inf):
+        to_beat = 0 if known is None or known.contended else _CLEARLY * (known.latency_ms or 0)
+        if known is None or (result.latency_ms or math.inf) < to_beat:
             self.add_result(kernel, result)
 
     def add_job(self, kernel: Kernel, job: wire.Job) -> None:

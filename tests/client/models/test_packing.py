@@ -4,6 +4,7 @@ import runpy
 
 import numpy as np
 import pytest
+import tvm
 import tvm_ffi
 from numpy.testing import assert_allclose
 from tvm import relax, tirx
@@ -92,7 +93,12 @@ def test_a_quantised_models_library_is_as_small_as_the_model(tmp_path):
     products = dynamic(g, "x", 512, 1024), *(in_blocks(g, "x", 512, 1024, accuracy_level=n) for n in (0, 4))
     path, reports = g.save(tmp_path / "m.onnx", *products), []
     tuned = tunery.tune_module(load_onnx(path, {}), "cpu", trials=1, report=reports.append)
-    assert [k.result.rule for k in reports[0].kernels if k.result.packing] == ["cpu_quantized"] * 3
+    results = [kernel.result for kernel in reports[0].kernels if "matmul" in kernel.name]
+    assert [result.rule for result in results] == ["cpu_quantized"] * 3 and any(r.packing for r in results)
+    tvm.compile(tuned, "llvm")
+    if tuned.attrs["target"].attrs["mcpu"] != "generic":
+        with pytest.raises(Exception, match="build it for its own"):
+            tvm.compile(tuned, tvm.target.Target({"kind": "llvm", "mcpu": "generic"}))
     loader, x = save_model(tuned, reports[0], tmp_path / "out", "m"), normal(16, 512)
     assert (tmp_path / "out" / "libm.so").stat().st_size < 1.2 * path.stat().st_size
     # Without VNNI, ONNX Runtime's own product of bytes saturates.
