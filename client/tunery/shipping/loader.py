@@ -44,7 +44,9 @@ kernel = nearest(_KERNELS, {places!r})
 
 def loader_text(results: Sequence[Result], functions: Sequence[Verified], libraries: Sequence[str]) -> str:
     first, threaded = functions[0], any(function.threaded for function in functions)
-    text = f"{_header(results, first)}\n{loading(results[0].device, results[0].target)}"
+    # One size's kernel may call an instruction that another's doesn't.
+    widest = max((result.target for result in results), key=lambda target: len(target.get("mattr", ())))
+    text = f"{_header(results, first)}\n{loading(results[0].device, widest)}"
     text += _CALL.format(names=first.names, written=first.guard.written, threaded=threaded)
     if len(results) == 1:
         return text + _ONE.format(library=libraries[0])

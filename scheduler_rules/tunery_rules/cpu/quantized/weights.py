@@ -228,7 +228,8 @@ def _by_bits(cast: Expr) -> Expr:
     """TVM fails where its own loose bounds on a shift, such as `7 - k % 8`, are negative."""
     if loads(cast) or not (dtype_of(cast).startswith("uint") and dtype_of(cast.value).startswith("int")):
         return cast
-    return tirx.reinterpret("uint64", cast.value.astype("int64")).astype(dtype_of(cast))
+    mask = tirx.const((1 << 8 * itemsize(cast)) - 1 if itemsize(cast) < 8 else -1, "int64")
+    return (cast.value.astype("int64") & mask).astype(dtype_of(cast))
 
 
 def _sum_columns(layout: Layout, code: Code, across: Span, panel: Panel) -> None:
