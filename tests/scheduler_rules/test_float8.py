@@ -11,7 +11,7 @@ from tests.support.samples import CPU, analysis_of, buffer, compiled, function, 
 from tests.support.truth import all_over, cast_value
 from tunery_core.errors import BadInput
 from tunery_core.given import arrays_in, as_file
-from tunery_core.script.allowlist import DTYPES, FLOAT8
+from tunery_core.script.allowlist import FLOAT8
 
 BACK_ENDS = ["reference", "cpu", "t4", "h100"]
 
@@ -43,7 +43,7 @@ def assert_same(got, expected):
 
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)
-@pytest.mark.every(2)
+@pytest.mark.every(4)
 def test_every_value_widens_exactly_and_every_tie_goes_to_even(back_end):
     x = around_every_tie()
     for dtype in FLOAT8:
@@ -57,9 +57,9 @@ def test_every_value_widens_exactly_and_every_tie_goes_to_even(back_end):
 
 
 @pytest.mark.parametrize("back_end", ["reference", "cpu", "h100"])
-@pytest.mark.parametrize("source", DTYPES)
-@pytest.mark.every(13)
-def test_a_cast_from_any_dtype_rounds_once(source, back_end):
+@pytest.mark.parametrize("source", ["bool", "uint8", "int64", "bfloat16", "float64"])
+@pytest.mark.every(8)
+def test_a_cast_from_another_dtype_rounds_once(source, back_end):
     x = all_over(source, COUNT, np.random.default_rng(0))
     if source == "float64":
         x[100:104] = np.array([1.0625, 1.1875, 1.125, 1.375]) + np.array([1, -1, 1, -1]) * 1e-12

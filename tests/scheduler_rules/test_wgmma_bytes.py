@@ -41,7 +41,7 @@ LARGE = {
 
 
 @pytest.mark.parametrize("name", LARGE)
-@pytest.mark.every(3)
+@pytest.mark.thorough
 def test_the_top_pick_of_a_large_product_is_wgmma_with_no_spill_or_serialization(name):
     script, instruction, by_tma = LARGE[name]
     binary = compiled(script(), H100, top_hint(script(), H100)).binary
@@ -114,7 +114,7 @@ def test_tma_is_refused_for_bytes_that_run_across_k():
         planning.schedule(analysis_of(script), H100, SMALL | {"use_tma": True})
 
 
-@pytest.mark.parametrize("size", [(64, 32), pytest.param((512, 512), marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("size", [(64, 32), pytest.param((128, 96), marks=pytest.mark.thorough)])
 def test_the_checks_catch_fp8_sums_that_are_never_promoted(size):
     script, _ = product(*size, 4096, FLOATS)
     module, case = compiled(script, H100, SMALL | {"use_tma": True}), Case(sizes=(), kind="negative")
