@@ -242,7 +242,8 @@ class _Importer(ExportedProgramImporter):  # type: ignore[misc]
         return op.trunc(left / right) if mode == "trunc" and is_float(dtype) else left / right
 
     def _extreme(self, reduce: Callable[..., Expr], node: fx.Node) -> Expr:
-        x, axes, keeps = (*self.retrieve_args(node), None, None)[:3]
+        x, *given = self.retrieve_args(node)
+        axes, keeps = (*given, None, None)[:2]
         return reduce(x, axes if x.ty.ndim and axes != [] else None, bool(keeps))
 
     def _extreme_and_place(
