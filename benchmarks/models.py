@@ -28,6 +28,8 @@ from tunery_models.onnx.file import load_onnx
 
 # The largest error, as a part of the largest output.
 TOLERANCE = 1e-4
+# Where activations are rounded: the distance from the float32 model, over ONNX Runtime's.
+MOST_LOSS = 1.1
 CALLS = 5
 # Untuned, a call takes seconds.
 UNTUNED_ROUNDS = 2
@@ -69,14 +71,16 @@ def measure(name: str, model: Published, options: argparse.Namespace) -> bool:
         "untuned TVM": lambda: plain["main"](*inputs),
     }
     (expected,) = calls["ONNX Runtime"]()
-    error = np.abs(calls["Tunery"]().numpy() - expected).max() / np.abs(expected).max()
+    got = calls["Tunery"]().numpy()
+    error = np.abs(got - expected).max() / np.abs(expected).max()
     print(f"  error       {error:.1e} of the largest output, against ONNX Runtime")
-    tolerance = TOLERANCE
+    is_right = error < TOLERANCE
     if model.original:
         # One activation that rounds the other way sets off many. The model's own check is the strict one.
         (exact,) = _session(model.original, options.threads).run(None, model.inputs)
-        tolerance = np.abs(expected - exact).max() / np.abs(expected).max()
-        print(f"              {tolerance:.1e} is ONNX Runtime's own, against the float32 model")
+        loss = np.linalg.norm(got - exact) / np.linalg.norm(expected - exact)
+        print(f"              it is {loss:.3f} times as far from the float32 model as ONNX Runtime is")
+        is_right = loss < MOST_LOSS
     times = _interleaved(calls, options.rounds)
     for label, summary in (("median", statistics.median), ("least", min)):
         own = summary(times["Tunery"])
@@ -84,7 +88,7 @@ def measure(name: str, model: Published, options: argparse.Namespace) -> bool:
             ratio = f"; Tunery runs at {summary(samples) / own:.2f} times its speed" * (peer != "Tunery")
             print(f"  {peer:<13}{label:<7}{1e3 * summary(samples):9.2f} ms{ratio}")
     _show_profile(_profile(ours, calls["Tunery"], options.rounds), first)
-    return bool(error < tolerance and unchanged and not second.trials and not first.misses)
+    return bool(is_right and unchanged and not second.trials and not first.misses)
 
 
 def _library_bytes(tuned: Any, report: tunery.ModelReport) -> int:
