@@ -203,13 +203,16 @@ def random_product(rng, shape):
         rng.choice(["float", "float", "dequantized", "two sums"]),
         rng.choice([8, 16, 20, 32, 64, 128]),
     )
-    k = width * rng.choice([2, 3, 18]) - (0 if form == "two sums" else rng.choice([0, 0, 3, width // 2]))
+    k = width * rng.choice([2, 3, 18, 33]) - (0 if form == "two sums" else rng.choice([0, 0, 3, width // 2]))
     zero = rng.choice(["middle", "packed", *["float", "table"] * (form == "float")])
     word, order = (
         rng.choice(["uint8", "uint8", "uint32", "int32", "uint16"]),
         rng.choice(["low", "low", "high"]),
     )
-    bits, dtype = rng.choice([1, 2, 4, 4, 8]), rng.choice(["float32", "float32", "float16"])
-    # In float16 the script rounds a scaled byte, and NumPy would not.
+    bits, dtype = (
+        rng.choice([1, 2, 4, 4, 8]),
+        rng.choice(["float32", "float16", "float32" if zero == "float" else "bfloat16"]),
+    )
+    # In 16 bits the script rounds a scaled byte, and NumPy would not.
     dtype = "float32" if bits == 8 or form == "dequantized" else dtype
     return grouped(m, n, k, width, bits, word, rng.random() < 0.7, order, zero, form, dtype, free)

@@ -2,12 +2,12 @@
 
 import ml_dtypes
 import numpy as np
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 
 from tunery_core.extremes import is_nan, is_number, with_maxima, with_nan_in_argmaxes, with_nan_in_comparisons
 from tunery_core.float8 import with_float8_as_bytes
 from tunery_core.halves import HALVES, in_float32, remainder_in_float32
-from tunery_core.ir import call_name, dtype_of, find, rewrite
+from tunery_core.ir import accesses, call_name, dtype_of, find, rewrite, scalars
 from tunery_core.names import held
 from tunery_core.nodes import Expr, PrimFunc, Stmt
 from tunery_core.script.allowlist import MATH
@@ -30,6 +30,7 @@ def with_true_arithmetic(func: PrimFunc) -> PrimFunc:
     body = rewrite(rewrite(body, tirx.FloatImm, _constant), ir.Call, _call)
     body = rewrite(rewrite(body, tirx.Mod, remainder_in_float32), (tirx.Add, tirx.Sub, tirx.Mul), _wrapping)
     body = without_bfloat16_names(rewrite(body, tirx.Cast, _cast))
+    body = rewrite(body, tirx.For, _without_bfloat16_broadcasts)
     return func if body.same_as(func.body) else func.with_body(body)
 
 
@@ -143,6 +144,27 @@ def _rounded_to_odd(value: Expr) -> Expr:
 
 def _word(value: int) -> Expr:
     return tirx.const(value, "uint32")
+
+
+def _without_bfloat16_broadcasts(loop: Stmt) -> Stmt:
+    """TVM fails to store one bfloat16 to all lanes. LLVM vectorizes the plain loop."""
+    stored = (
+        {dtype_of(store.buffer) for store in find(loop.body, tirx.BufferStore)}
+        if loop.kind == tirx.ForKind.VECTORIZED
+        else ()
+    )
+    if "bfloat16" not in stored:
+        return loop
+    analyzer = sym.Analyzer()
+    analyzer.bind(loop.loop_var, ir.Range.from_min_extent(loop.min, loop.extent))
+    values = (
+        x.value for x in accesses(loop.body) if x.value is not None and dtype_of(x.buffer) == "bfloat16"
+    )
+    if all(loop.loop_var in set(scalars(analyzer.simplify(value, steps=3))) for value in values):
+        return loop
+    return tirx.For(
+        loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body, None, loop.annotations
+    )
 
 
 def without_bfloat16_names(body: Stmt) -> Stmt:

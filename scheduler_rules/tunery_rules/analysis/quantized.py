@@ -214,11 +214,11 @@ def _read(
         first, second, scaled = integers
         swapped = first.bits < second.bits and bool(product.m)
         return found(*((second, first) if swapped else (first, second)), swapped, scaled, None)
-    for swapped, (other, own) in enumerate(((a, b), (b, a))) if dtype == "float32" else ():
+    for swapped, other, own in ((False, a, b), (True, b, a)) if dtype == "float32" else ():
         if codes := codes_within(own, fine):
             weight = replaced(own, codes.code, CODE.astype(dtype_of(codes.code))).astype(dtype)
             if _tables_hold(weight, codes):
-                return found(other.astype(dtype), codes, bool(swapped), FLOAT_DOT, weight)
+                return found(other.astype(dtype), codes, swapped, FLOAT_DOT, weight)
     return None
 
 

@@ -31,7 +31,7 @@ def constant_of(analysis: Analysis, value: Expr, axes: Axes, others: Sequence[Ex
     return param if fixed >= {*scalars(value), *scalars(list(param.shape))} else None
 
 
-def axes_of(value: Expr, axes: Axes) -> Axes:
+def axes_of(value: Expr | list[Expr], axes: Axes) -> Axes:
     """Those that it uses."""
     return tuple(axis for axis in axes if axis.var in set(scalars(value)))
 

@@ -119,19 +119,24 @@ class QuantizedTile:
             with code.unrolled("vector", self._vectors) as vector:
                 self._unpack(weights, group, start + word, vector, field)
             with code.grid(row=self._down.width, vector=self._vectors) as (row, vector):
-                own = [run((row * self._vectors + vector) * lanes, lanes)]
+                place = [run((row * self._vectors + vector) * lanes, lanes)]
                 a = self._operands.rows.word(self._first_row + row, start + word, field)
-                total, b = tirx.BufferLoad(sums, own), tirx.BufferLoad(weights, [run(vector * lanes, lanes)])
+                total, b = (
+                    tirx.BufferLoad(sums, place),
+                    tirx.BufferLoad(weights, [run(vector * lanes, lanes)]),
+                )
                 code.store(
                     sums,
-                    own,
+                    place,
                     self._dot.step(total, b, a) if layout.a else total + tirx.Broadcast(a, lanes) * b,
                 )
         if self._dot.narrow:
             with code.unrolled("vector", self._down.width * self._vectors) as vector:
-                own = [run(vector * lanes, lanes)]
+                place = [run(vector * lanes, lanes)]
                 code.store(
-                    dots, own, tirx.BufferLoad(dots, own) + self._dot.widened(tirx.BufferLoad(sums, own))
+                    dots,
+                    place,
+                    tirx.BufferLoad(dots, place) + self._dot.widened(tirx.BufferLoad(sums, place)),
                 )
 
     def _unpack(self, weights: Var, group: Expr, word: Expr, vector: Expr, field: Expr) -> None:

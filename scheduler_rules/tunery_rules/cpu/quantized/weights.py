@@ -9,7 +9,7 @@ import numpy as np
 from tvm import ir, tirx
 
 from tunery_core.evaluate import Undecidable, evaluate
-from tunery_core.ir import constant, dtype_of, itemsize, loads, rewrite, scalars, substitute
+from tunery_core.ir import constant, dtype_of, is_float, itemsize, loads, rewrite, scalars, substitute
 from tunery_core.nodes import Expr, Var
 from tunery_rules.analysis.access import size
 from tunery_rules.analysis.codes import Codes
@@ -153,14 +153,16 @@ def _fill_values(layout: Layout, value: Expr, code: Code, point: Point, across: 
 
     def read(to: Var, at: Expr, column: Expr, group: Expr, count: int) -> None:
         with code.vectorized(count) as lane:
-            code.store(to, at + lane, element(column, group + lane))
+            code.store(to, at + lane, element(column, group + lane).astype(dtype_of(to)))
 
     def write(column: Expr, group: Expr, value: Expr) -> None:
-        code.store(panel.buffer, panel.at(group, column), value)
+        code.store(panel.buffer, panel.at(group, column), value.astype(dtype_of(panel.buffer)))
 
     _clear_edge(code, across, panel, rows, vector)
     if rows > 1 and len(groups) == 1 and layout.column not in set(scalars(value.indices[-1])):
-        transposed(code, (across.length, rows), vector, dtype_of(value), read, write)
+        # TVM can't shuffle the narrow floats.
+        wide = "float32" if is_float(dtype_of(value)) and itemsize(value) < 4 else dtype_of(value)
+        transposed(code, (across.length, rows), vector, wide, read, write)
         return
     with code.loop("group", rows) as group:
         for column in along(code, across.length, vector):

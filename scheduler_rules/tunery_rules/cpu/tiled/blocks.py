@@ -8,7 +8,7 @@ from typing import Literal
 
 from tvm import tirx
 
-from tunery_core.ir import constant, dtype_of, substitute
+from tunery_core.ir import constant, dtype_of, loads, substitute
 from tunery_core.nodes import Expr, Var
 from tunery_rules.analysis.access import Axes, size
 from tunery_rules.analysis.function import Analysis
@@ -52,7 +52,7 @@ class Block:
 
 def constants_of(analysis: Analysis, found: Tiled) -> list[Var] | None:
     """For each sum, the parameter that its b can be packed from."""
-    others = [found.a, *(write.value for write in found.epilogue.values())]
+    others = [*loads(found.a), *(write.value for write in found.epilogue.values())]
     others += [part for own in found.sums for part in (*own.reducer.scales, *(own.reducer.starts or ()))]
     others += [x for block in analysis.blocks if block not in found.blocks for x in block.formulas]
     axes = found.batch + found.n + found.k
@@ -84,7 +84,11 @@ def place_of(code: Code, found: Tiled, hint: PanelsHint, batch: Point, block: Ex
     """Of a block among those that are packed ahead."""
     outer, steps = _outer(found), steps_of(code, found, hint)
     places = [*(batch[axis.var] for axis in outer), block, step]
-    extents = [*(axis.extent for axis in outer), math.ceil(found.n[-1].extent / hint.block[1]), steps]
+    extents: list[Expr | int] = [
+        *(axis.extent for axis in outer),
+        math.ceil(found.n[-1].extent / hint.block[1]),
+        steps,
+    ]
     return flattened(places, extents) * (hint.block[1] * depth_of(code, found, hint, integer(0)).size)
 
 
@@ -92,11 +96,11 @@ def packed_ahead(
     found: Tiled, hint: PanelsHint, params: Sequence[Var]
 ) -> tuple[list[Packer], dict[Tiled, Block]]:
     """And where each sum's first block lies."""
-    packers, firsts, outer = [], {}, _outer(found)
+    packers, firsts, outer = [], dict[Tiled, Block](), _outer(found)
     for param in dict.fromkeys(params):
         sums = [own for own, source in zip(found.sums, params, strict=True) if source.same_as(param)]
         narrow = {dtype_of(narrowest(own.b)) for own in sums}
-        dtype = narrow.pop() if len(narrow) == 1 else found.dtype
+        dtype = narrow.pop() if len(narrow) == 1 and "bool" not in narrow else found.dtype
         blocks = math.ceil(found.n[-1].extent / hint.block[1])
         code = Tasks(extent_of(outer), integer(blocks))
         batch, steps = point_of(outer, code.place[0]), steps_of(code, found, hint)
@@ -148,10 +152,10 @@ def pack_panels(
         return spans(code, block, hint.tiles[1], found.n[-1].declared, columns)
 
     def element(across: Span, column: Expr, places: Sequence[Expr]) -> Expr:
-        value = _element(found, batch, depth, across.start + column, places)
-        return value if dtype == found.dtype else narrowest(value)
+        return _element(found, batch, depth, across.start + column, places)
 
     def write(across: Span, outer: Sequence[Expr], column: Expr, place: Expr, value: Expr) -> None:
+        value = value if dtype == found.dtype else narrowest(value).astype(dtype)
         code.store(
             packed.buffer, packed.start + _packed_at(hint, across, depth, column, [*outer, place]), value
         )
@@ -180,4 +184,4 @@ def pack_panels(
             clear_edge(across, places)
         with code.nested("k", depth.extents[:-1]) as outer:
             both = (functools.partial(step, across, outer) for step in (read, write))
-            transposed(code, (across.length, depth.extents[-1]), vector, dtype, *both)
+            transposed(code, (across.length, depth.extents[-1]), vector, found.dtype, *both)

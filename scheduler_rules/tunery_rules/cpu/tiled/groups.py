@@ -53,7 +53,10 @@ def _anchors(analysis: Analysis) -> list[Tiled | Quantized]:
     paired = {block for anchor in tiled.values() if anchor.second for block in anchor.blocks}
     quantized = [own for own in quantized_products(analysis).values() if paired.isdisjoint(own.blocks)]
     taken = {block for own in quantized for block in (own.block, own.inner)}
-    anchors = [*quantized, *(anchor for block, anchor in tiled.items() if block not in taken)]
+    anchors: list[Tiled | Quantized] = [
+        *quantized,
+        *(anchor for block, anchor in tiled.items() if block not in taken),
+    ]
     return sorted(anchors, key=lambda anchor: analysis.position[_last_sum(anchor)])
 
 
