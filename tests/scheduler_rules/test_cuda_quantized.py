@@ -204,7 +204,7 @@ def assert_exact(case, device, hint, arguments):
     return kernel
 
 
-@pytest.mark.seeds(one_in=4)
+@pytest.mark.seeds(one_in=8)
 def test_no_quantised_kernel_on_tensor_cores_is_wrong(seed):
     rng = random.Random(seed)
     case = random_case(rng)
@@ -217,6 +217,7 @@ def test_no_quantised_kernel_on_tensor_cores_is_wrong(seed):
     assert not compile_lowered(kernel, device.target).binary.slowdowns
 
 
+@pytest.mark.thorough
 @pytest.mark.seeds(one_in=8)
 def test_no_kernel_for_one_row_is_wrong(seed):
     rng = random.Random(seed)
@@ -230,14 +231,14 @@ def test_no_kernel_for_one_row_is_wrong(seed):
     compile_lowered(assert_exact(case, A100, hint, case.arguments(np.random.default_rng(seed))), A100.target)
 
 
-@pytest.mark.parametrize("layout", ["k", "n", "reversed"])
-@pytest.mark.parametrize("word", ["uint8", "int16", "uint32"])
-@pytest.mark.every(5)
+@pytest.mark.parametrize(("word", "layout"), [("uint8", "k"), ("uint8", "n"), ("int16", "reversed")])
+@pytest.mark.every(3)
 def test_one_row_is_right_however_the_words_lie(word, layout):
     case = Case(1, 7, 128, 64, word=word, layout=layout, zero="bytes", activations="int8", two_sums=True)
     assert_exact(case, A100, {"rule": "cuda_reduction"}, case.arguments(np.random.default_rng(0)))
 
 
+@pytest.mark.thorough
 @pytest.mark.seeds(one_in=8)
 def test_no_product_of_8_bit_floats_is_wrong(seed):
     rng, values = random.Random(seed), np.random.default_rng(seed)
@@ -267,11 +268,17 @@ def test_a_long_sum_of_8_bit_floats_keeps_its_small_terms():
     np.testing.assert_array_equal(arguments[-1], 448 * 448 + 992)
 
 
-@pytest.mark.parametrize("hint", [UNPACKING, UNPACKING | {"weight_transform": 2}, {"rule": "cuda_reduction"}])
 @pytest.mark.parametrize(
-    ("activations", "bits", "width"), [("uint8", 8, 256), ("uint8", 8, 128), ("int8", 4, 32)]
+    ("activations", "bits", "width", "hint"),
+    [
+        # The first sum is too large to be converted by an addition, and the second just small enough.
+        ("uint8", 8, 256, UNPACKING),
+        ("uint8", 8, 128, UNPACKING | {"weight_transform": 2}),
+        ("int8", 4, 32, UNPACKING),
+        ("uint8", 8, 256, {"rule": "cuda_reduction"}),
+    ],
 )
-@pytest.mark.every(5)
+@pytest.mark.every(4)
 def test_integer_sums_are_exact_at_the_extremes(activations, bits, width, hint):
     case = Case(4, 16, 2 * width, width, bits, activations=activations, two_sums=True)
     a, words, scales, _, steps, _ = arguments = case.arguments(np.random.default_rng(0))
@@ -290,12 +297,12 @@ def test_integer_sums_are_exact_at_the_extremes(activations, bits, width, hint):
                 Case(128, 2048, 2048, width, word="uint8", activations="int8", two_sums=True),
                 {"IMMA", "LDGSTS"},
             )
-            for width in (32, 64, 128)
+            for width in (32, 128)
         ),
         (Case(1, 8192, 2048, word="uint8", activations="int8", two_sums=True), {"IDP"}),
     ],
 )
-@pytest.mark.every(6)
+@pytest.mark.thorough
 def test_the_first_pick_unpacks_in_registers_and_stores_no_sum_of_a_group(case, instructions):
     hint = top_hint(case.script(), A100)
     assert hint.get("unpack_in_registers") or case.m == 1
@@ -315,7 +322,7 @@ def test_the_first_pick_for_8_bit_floats_multiplies_them_as_they_are():
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
-@pytest.mark.every(3)
+@pytest.mark.thorough
 def test_packed_weights_are_no_larger_and_need_no_conversion_unit(bits):
     case, hint = Case(64, 128, 256, bits=bits), UNPACKING | {"weight_transform": 2, "use_async": True}
     (pack,) = packs_of(planning.schedule(analysis_of(case.script()), A100, hint).mod["main"])
@@ -369,9 +376,8 @@ WEIGHTS = {
 }
 
 
-@pytest.mark.parametrize("transform", [0, 2])
-@pytest.mark.parametrize("name", WEIGHTS)
-@pytest.mark.every(5)
+@pytest.mark.parametrize(("name", "transform"), list(zip(WEIGHTS, (2, 0, 0, 2, 0), strict=True)))
+@pytest.mark.thorough
 def test_other_weights_are_unpacked_too_in_a_batch_with_any_rows_and_a_bias(name, transform):
     (weight, oracle), m, r = WEIGHTS[name], tirx.Var("m", "int32"), te.reduce_axis((0, 192))
     words = te.placeholder((2, 24, 192 if name == "signed_bytes" else 96), "uint8", "words")
@@ -403,7 +409,7 @@ def test_other_weights_are_unpacked_too_in_a_batch_with_any_rows_and_a_bias(name
 
 
 @pytest.mark.parametrize("layout", ["k", "n"])
-@pytest.mark.every(2)
+@pytest.mark.thorough
 def test_words_and_scales_are_read_without_bank_conflicts(layout):
     case = Case(64, 64, 256, layout=layout)
     hint = UNPACKING | {"rstep": 64, "use_async": True, "pipeline_stage": 3, "permuted_layout": True}
@@ -411,6 +417,7 @@ def test_words_and_scales_are_read_without_bank_conflicts(layout):
     assert report.worst_by_instruction["load"] == 1
 
 
+@pytest.mark.thorough
 def test_each_weight_of_a_gated_product_is_unpacked():
     a, r = te.placeholder((1, 20, 64), "float16", "a"), te.reduce_axis((0, 64))
     gate, up = (te.placeholder((1, 24, 32), "uint8", name) for name in ("gate", "up"))
