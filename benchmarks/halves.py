@@ -14,6 +14,7 @@ from tvm import te, tirx, topi
 
 from benchmarks import tuner
 from tunery_core.halves import HALVES
+from tunery_core.tensors import as_tensor
 
 _DTYPES = ("float32", *HALVES)
 # Of the largest element. A kernel rounds its result, and may round a few values on the way.
@@ -82,7 +83,9 @@ def race(name: str, threads: int) -> list[float]:
         kernels = [own.tune(script).result.build() for script in scripts]
     numbers = tuner.random_arguments(scripts[-1])
     arrays = [[array.astype(dtype) for array in numbers] for dtype in _DTYPES]
-    calls = [functools.partial(kernel, *given) for kernel, given in zip(kernels, arrays, strict=True)]
+    # DLPack can't carry NumPy's bfloat16, so each call would spend longer on those than a small kernel runs.
+    tensors = [map(as_tensor, given) for given in arrays]
+    calls = [functools.partial(kernel, *given) for kernel, given in zip(kernels, tensors, strict=True)]
     for call in calls:
         call()
     expected, *results = (given[-1].astype("float32") for given in arrays)
