@@ -96,10 +96,8 @@ def _wrap_build() -> None:
     def build(mod: Any, target: Any) -> Any:
         tuned = [func for func in mod.functions.values() if _TUNED_FOR in func.attrs]
         targets = (json.loads(func.attrs[_TUNED_FOR]) for func in tuned)
-        given, own = (
-            dict(target.export()),
-            max(targets, key=lambda one: len(one.get("mattr", ())), default={}),
-        )
+        given = dict(target.export())
+        own: Json = max(targets, key=lambda one: len(one.get("mattr", ())), default={})
         machines = {str(one.get("mtriple")).partition("-")[0] for one in (given, own)}
         if not {"mcpu", "mattr"} & given.keys() and len(machines) == 1 and _runs_here(own):
             target = tvm.target.Target(given | {"mcpu": own["mcpu"], "mattr": own["mattr"]})

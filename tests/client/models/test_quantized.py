@@ -64,7 +64,7 @@ def agrees(path, products=1):
     return kernels
 
 
-@pytest.mark.every(6)
+@pytest.mark.every(15)
 @pytest.mark.parametrize("level", [0, 4])
 @pytest.mark.parametrize("zero", [None, "packed", "float"])
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_a_dynamically_quantised_layer_is_two_kernels(tmp_path):
     assert len(agrees(g.save(tmp_path / "m.onnx", g("Relu", dynamic(g, "x", 40, 24))))) == 2
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(6)
 @pytest.mark.parametrize(
     ("a", "b", "zero_a", "zero_b"),
     [((5, 40), (40, 24), (), (24,)), ((2, 1, 5, 40), (3, 40, 24), (), ()), ((40,), (40, 24), (1,), (1,))],
@@ -151,7 +151,7 @@ def test_a_zero_point_for_each_row(tmp_path):
     assert_array_equal(sums, (x - zero[:, None]) @ w)
 
 
-@pytest.mark.every(4)
+@pytest.mark.every(12)
 @pytest.mark.parametrize(
     ("image", "filters", "window"),
     [
@@ -177,6 +177,7 @@ def test_a_requantised_convolution_gives_the_very_codes(tmp_path, image, filters
         agrees(path)
 
 
+@pytest.mark.thorough
 def test_pairs_around_convolutions_give_one_shared_kernel_with_channels_last(tmp_path):
     g, x = OnnxGraph(x=("float32", [1, 16, 6, 6])), "x"
     for _ in range(3):
@@ -206,7 +207,7 @@ def weights_as(g, kind, transposed=False):
     return g("DequantizeLinear", codes(g, dtype, *(64, 24)[::order]), *given, **attributes)
 
 
-@pytest.mark.every(6)
+@pytest.mark.every(15)
 @pytest.mark.parametrize("kind", ["columns", "rows", "int4", "uint4", "uint8"])
 @pytest.mark.parametrize("spelling", ["matmul", "transpose", "gemm"])
 @pytest.mark.parametrize("paired", [False, True])
@@ -229,7 +230,7 @@ def test_a_convolution_of_floats_by_dequantised_weights(tmp_path):
     agrees(g.save(tmp_path / "m.onnx", g("Conv", "x", weights, pads=[1] * 4)))
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(6)
 @pytest.mark.parametrize("zero", [False, True])
 @pytest.mark.parametrize(("dtype", "bits"), [("int4", 4), ("uint4", 4), ("uint8", 4), ("uint8", 8)])
 def test_a_table_in_blocks_stays_narrow(tmp_path, dtype, bits, zero):
