@@ -64,7 +64,7 @@ bench: torch
 
 # bench-models, bench-search, bench-replay, and so on.
 bench-%: bench-libraries
-	$(BIN)/python -m benchmarks.$* $(ARGS)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.$* $(ARGS)
 
 bench-service: install programs
 	$(BIN)/python -m benchmarks.service

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import threadpoolctl
 import torch
 
 import tunery
@@ -32,12 +33,17 @@ from tunery_core.script.source import prepare
 from tunery_core.tensors import Array
 
 _QUANTIZED = ["w4a32_decode", "w4a8_decode", "w4a8_prefill", "u8s8_matmul"]
-_NAMES = [*(name for name in LLM if name.endswith("f32")), *_QUANTIZED]
+_GEMVS = ["gemv_nt_f32", "gemv_nn_f32"]
+_NAMES = [*(name for name in LLM if name.endswith("f32")), *_GEMVS, *_QUANTIZED]
 _KEYS = 4096
 _LENGTHS = (1024, 4096, 16384)
 
 
 def _peers(name: str, arrays: list[Array], threads: int, ggml: Path | None) -> dict[str, Peer]:
+    if name in _GEMVS:
+        x, w, y = arrays[0], arrays[1].T if "nt" in name else arrays[1], np.zeros_like(arrays[2])
+        a, b, out = map(torch.from_numpy, (x, w, y))
+        return {"NumPy": lambda: np.matmul(x, w, out=y), "PyTorch": lambda: torch.mm(a, b, out=out).numpy()}
     if name not in _QUANTIZED:
         inputs = list(map(torch.from_numpy, arrays[:-1]))
         return {"PyTorch": lambda: LLM[name](*inputs).numpy()}
@@ -130,6 +136,7 @@ def main() -> None:
         parser.error(f"no peer for {', '.join(unknown)}")
     tuner.use_threads(options.threads)
     torch.set_num_threads(options.threads)
+    threadpoolctl.threadpool_limits(options.threads, "blas")
     # Its threads start now, while this one is still free to run on any core.
     torch.ones(1 << 20).sum()
     print(f"PyTorch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}, {options.threads} threads\n")

@@ -46,7 +46,7 @@ def pack_rows(
     dtype, pitch = f"int{layout.dot.element_bits}" if layout.a else "float32", pitch_of(layout)
     values = [code.array("shared", most * layout.groups, dtype_of(x), "global") for x in layout.row_values]
     rows = Rows(layout, code.array("rows", most * pitch, dtype, "global"), pitch, values)
-    padded, total = layout.words * layout.per_word, code.array("row_sum", 1, "int32")
+    padded, total = layout.words * layout.per_word, code.array("row_sum", 1, "int32", "global")
     with code.loop("row", count) as row:
         point = {**batch, **typed_point(layout.product.m, code.simplify(tirx.min(first + row, last)))}
         with code.loop("group", layout.groups) as group:

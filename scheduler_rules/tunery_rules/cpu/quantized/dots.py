@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tunery_core.devices import INSTRUCTION_SETS, Device
+from tunery_core.ir import dtype_of
 from tunery_core.nodes import Expr
 
 # For x86, by the bytes of a vector: sums of pairs of bytes' products in 16 bits, and of int16s' in 32.
@@ -53,7 +54,9 @@ class Dot:
         if self.accumulates:
             return tirx.call_llvm_pure_intrin(words, self.intrinsic, total, *operands)
         if not self.narrow:
-            return total + tirx.call_llvm_pure_intrin(words, self.intrinsic, *operands)
+            # Without the fence, LLVM adds two products to each other first, and spills their operands.
+            total += tirx.call_llvm_pure_intrin(words, self.intrinsic, *operands)
+            return tirx.reinterpret(words, fenced(tirx.reinterpret(f"float32x{self.lanes}", total)))
         pairs = tirx.call_llvm_pure_intrin(self._shorts, self.intrinsic, *operands)
         return tirx.reinterpret(words, tirx.reinterpret(self._shorts, total) + pairs)
 
@@ -65,6 +68,11 @@ class Dot:
     @property
     def _shorts(self) -> str:
         return f"int16x{2 * self.lanes}"
+
+
+def fenced(value: Expr) -> Expr:
+    """The same float, at no cost, but LLVM knows nothing of it."""
+    return tirx.call_llvm_pure_intrin(dtype_of(value), "llvm.arithmetic.fence", value)
 
 
 def dot_for(device: Device, bits: int) -> Dot:

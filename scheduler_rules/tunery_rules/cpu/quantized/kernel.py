@@ -58,8 +58,7 @@ def write_quantized(
         panels = [scratch.get(matrix) or ahead[matrix][1](batch, across) for matrix in matrices]
         for down in spans(code, row_block, hint.block[0] // height, m, height):
             tile = QuantizedTile(code, Operands(rows, panels, table, batch), down, across, height)
-            with code.apart():
-                tile.accumulate(hint.prefetch and hint.prefetch // 4)
+            tile.accumulate(hint.prefetch and hint.prefetch // 4)
             with code.loop("row", down.length) as row:
                 point = {**batch, **typed_point(found.m, down.start + row)}
                 for column in along(code, across.length, hint.vectorize):

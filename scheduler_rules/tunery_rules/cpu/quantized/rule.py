@@ -61,7 +61,11 @@ def propose(analysis: Analysis, device: Device) -> Iterator[QuantizedHint]:
     for vectors in range(1, min(_MOST_VECTORS, math.ceil(n / lanes)) + 1):
         most = min(m, (device.vector_registers - vectors - 2) // vectors, _MOST_ROWS)
         # Totals beside the groups' sums take as many registers again.
-        heights = {most, *(rows for rows in range(max(2, most // 2 - 1), most) if m % rows == 0)}
+        heights = {
+            most,
+            max(min(m, 2), most // 2),
+            *(rows for rows in range(max(2, most // 2 - 1), most) if m % rows == 0),
+        }
         for rows in heights:
             (layout, matrices, _), columns = _layout(analysis, device, rows), vectors * lanes
             fitting = device.l2_bytes // 2 // (pitch_of(layout) * layout.dot.element_bits // 8)
@@ -139,7 +143,7 @@ def _tile_cycles(device: Device, layout: Layout, rows: int, vectors: int, panel_
         device, 4 * dot.lanes, 1.5 * panel_bytes
     )
     step = max(busy, loading) + 0.2 * min(busy, loading) + 0.2
-    scaling = 0 if direct else tile * (2 + (registers > device.vector_registers) / 2)
+    scaling = 0 if direct else tile * (2 + (registers > device.vector_registers))
     return layout.groups * (layout.words * layout.fields * step + scaling + 2)
 
 

@@ -202,7 +202,7 @@ def _copy_words(layout: Layout, code: Code, point: Point, across: Span, panel: P
 def _gather_words(layout: Layout, code: Code, point: Point, across: Span, panel: Panel) -> None:
     """Code by code, in the order of their memory."""
     found, lanes = layout.product, 1 if lies_along_k(layout.product) else layout.dot.lanes
-    mask, words = tirx.const((1 << layout.bits) - 1, "uint32"), code.array("words", lanes, "uint32")
+    mask, words = tirx.const((1 << layout.bits) - 1, "uint32"), code.array("words", lanes, "uint32", "global")
     value = (rewrite(found.b.code, tirx.Cast, _by_bits).astype("int32") - layout.b_bias).astype("uint32")
 
     def gather(group: Expr, word: Expr, first: Expr, count: int) -> None:
@@ -235,42 +235,26 @@ def _by_bits(cast: Expr) -> Expr:
 
 
 def _sum_columns(layout: Layout, code: Code, across: Span, panel: Panel) -> None:
-    dot, vector = layout.dot, layout.dot.lanes
-    vectors, ones = math.ceil(across.width / vector), integer(repeated(1, dot.element_bits))
-    sums, zeros = code.array("sums", vectors * vector, "int32"), tirx.Broadcast(integer(0), vector)
-    with code.loop("group", layout.groups) as group:
-        with code.unrolled("vector", vectors) as v:
-            code.store(sums, [run(v * vector, vector)], zeros)
-        words = (layout.length_of(group) - 1) // layout.per_word + 1
-        with code.loop("word", words) as word, code.grid(vector=vectors, field=layout.fields) as (v, field):
-            own = [run(v * vector, vector)]
-            codes, total = (
-                field_of(layout, panel, group * layout.words + word, v, field),
-                tirx.BufferLoad(sums, own),
-            )
+    """By plain arithmetic, so that a packer runs on any CPU."""
+    vector, bits = layout.dot.lanes, layout.bits
+    sums, mask = code.array("sums", vector, "int32", "global"), (1 << bits) - 1
+    with (
+        code.loop("group", layout.groups) as group,
+        code.loop("vector", math.ceil(across.width / vector)) as v,
+    ):
+        with code.vectorized(vector) as lane:
+            code.store(sums, lane, integer(0))
+        count = (layout.length_of(group) - 1) // layout.per_word + 1
+        with (
+            code.loop("word", count) as word,
+            code.unrolled("field", layout.per_word) as field,
+            code.vectorized(vector) as lane,
+        ):
+            words = panel.buffer[panel.at(group * layout.words + word, v * vector + lane)]
+            own = words >> (field * bits).astype("uint32") & tirx.const(mask, "uint32")
             code.store(
-                sums,
-                own,
-                total + dot.widened(dot.step(zeros, codes, ones))
-                if dot.narrow
-                else dot.step(total, codes, ones),
+                sums, lane, sums[lane] + (own.astype("int8") if layout.dot.signed else own).astype("int32")
             )
-        with code.unrolled("vector", vectors) as v, code.vectorized(vector) as lane:
+        with code.vectorized(vector) as lane:
             place = panel.at(layout.groups * layout.words + group, v * vector + lane)
-            code.store(panel.buffer, place, sums[v * vector + lane].astype("uint32"))
-
-
-def field_of(layout: Layout, panel: Panel, row: Expr, vector: Expr, field: Expr, masked: bool = True) -> Expr:
-    """Of one vector of a panel's words."""
-    lanes = layout.dot.lanes
-    words = tirx.BufferLoad(panel.buffer, [run(panel.at(row, vector * lanes), lanes)])
-    if layout.fields == 1:
-        return words
-    shifted = words >> tirx.Broadcast((field * layout.bits).astype("uint32"), lanes)
-    mask = tirx.const(repeated((1 << layout.bits) - 1, layout.dot.element_bits), "uint32")
-    return shifted & tirx.Broadcast(mask, lanes) if masked else shifted
-
-
-def repeated(value: int, element_bits: int) -> int:
-    """In each element of a word."""
-    return sum(value << bit for bit in range(0, 32, element_bits))
+            code.store(panel.buffer, place, sums[lane].astype("uint32"))

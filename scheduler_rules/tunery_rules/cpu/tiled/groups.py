@@ -22,10 +22,10 @@ from tunery_rules.writing.code import joined
 def anchors_of(analysis: Analysis) -> list[Tiled]:
     found = (tiled_of(analysis, block) for block in analysis.blocks if block.reduced)
     anchors = {tiled.block: tiled for tiled in found if tiled and (tiled.m or window_of(tiled))}
-    paired, quantized = set[Operation](), quantized_products(analysis)
+    paired: set[Operation] = set()
     for gated in gated_products(analysis):
         first, second = anchors.get(gated.first), anchors.get(gated.second)
-        if first and second and not (window_of(first) or window_of(second) or gated.first in quantized):
+        if first and second and not (window_of(first) or window_of(second)):
             del anchors[gated.first]
             anchors[gated.second] = tiled_pair(gated, first, second)
             paired.update(gated.epilogue)
@@ -48,10 +48,12 @@ def groups_of(analysis: Analysis) -> list[Analysis]:
 
 
 def _anchors(analysis: Analysis) -> list[Tiled | Quantized]:
-    """In the order in which they run."""
-    tiled = {anchor.sums[-1].blocks[0]: anchor for anchor in anchors_of(analysis)}
+    """In the order in which they run. Quantised sums are faster apart than as a gated product."""
+    found = quantized_products(analysis)
+    apart = (t for t in anchors_of(analysis) if not all(own.blocks[0] in found for own in t.sums))
+    tiled = {_last_sum(anchor): anchor for anchor in apart}
     paired = {block for anchor in tiled.values() if anchor.second for block in anchor.blocks}
-    quantized = [own for own in quantized_products(analysis).values() if paired.isdisjoint(own.blocks)]
+    quantized = [own for own in found.values() if paired.isdisjoint(own.blocks)]
     taken = {block for own in quantized for block in (own.block, own.inner)}
     anchors: list[Tiled | Quantized] = [
         *quantized,
