@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
-from tvm import topi
+from tvm import te, topi
 
 from tests.support.oracles import ORACLES, softmax
 from tests.support.samples import (
@@ -20,6 +20,7 @@ from tests.support.samples import (
     script_of,
     widened,
 )
+from tunery_backends.cpu.runner import CpuRunner
 from tunery_core.devices import cpu_device
 from tunery_core.errors import BadInput
 from tunery_rules import planning
@@ -35,7 +36,15 @@ PANELS = CONTRACTION | {"rule": "cpu_panels"}
 PLANES = {"rule": "cpu_planes", "block": [4, 4], "step": [2, 8], "vectorize": 4}
 GENERAL = {"rule": "cpu_general"}
 ATTENTION = {"rule": "cpu_attention", "block": [16, 32]}
+QUANTIZED = {"rule": "cpu_quantized", "block": [8, 64], "step": [2, 16], "vectorize": CPU.vector_bytes // 4}
 CHANGES = [
+    ("quantized", QUANTIZED, "block", [4, 32]),
+    ("quantized", QUANTIZED, "step", [4, 32]),
+    ("quantized", QUANTIZED, "parallel", True),
+    ("quantized", QUANTIZED, "inline_exp", True),
+    ("quantized", QUANTIZED, "weight_transform", 1),
+    ("quantized", QUANTIZED | {"weight_transform": 1}, "prefetch", 512),
+    ("quantized", PANELS, "weight_transform", 1),
     ("matmul_f32", CONTRACTION, "block", [64, 32]),
     ("matmul_f32", CONTRACTION, "step", [4, 8]),
     ("matmul_f32", CONTRACTION, "rstep", 48),
@@ -87,13 +96,26 @@ def squashed_convolution():
     return script_of(lambda x, w: topi.tanh(topi.nn.conv2d_nchw(x, w, 1, 0, 1)), *inputs), oracle
 
 
+def squashed_bytes():
+    def oracle(x, w, _):
+        return np.tanh(x @ w / 1024)
+
+    x, w, k = (
+        te.placeholder((12, 40), "int8", "x"),
+        te.placeholder((40, 80), "int8", "w"),
+        te.reduce_axis((0, 40)),
+    )
+    total = te.compute((12, 80), lambda i, j: te.sum(x[i, k].astype("int32") * w[k, j].astype("int32"), k))
+    out = topi.tanh(total.astype("float32") / 1024)
+    return te.create_prim_func([x, w, out]).with_attr("layout_free_buffers", [1]).script(), oracle
+
+
 def check(analysis, hint, oracle):
     arguments = arguments_for(analysis.func, analysis.sizes)
     expected = oracle(*widened(arguments))
     module = compiled(analysis, hint)
-    call(module, arguments)
-    assert_close(arguments[-1], expected)
-    return module.inspect_source("ll")
+    assert_close(CpuRunner().run(module, arguments)[-1], expected)
+    return (module.main if hint.get("weight_transform") else module).inspect_source("ll")
 
 
 @pytest.mark.parametrize("path", paths("check"), ids=lambda path: path.stem)
@@ -113,13 +135,16 @@ def test_a_specialised_rule_leads_and_every_other_says_why_not(path, isa):
 )
 @pytest.mark.every(3)
 def test_each_field_changes_the_code_and_keeps_the_result(name, hint, field, value):
-    script, oracle = squashed_convolution() if name == "convolution" else (sample(name), ORACLES[name])
+    made = {"convolution": squashed_convolution, "quantized": squashed_bytes}
+    script, oracle = made[name]() if name in made else (sample(name), ORACLES[name])
     analysis = analysis_of(script)
     assert check(analysis, hint, oracle) != check(analysis, hint | {field: value}, oracle)
 
 
 def test_no_field_is_left_out_of_that():
     changed = {(hint["rule"], field) for _, hint, field, _ in CHANGES} | {("cpu_elementwise", "inline_exp")}
+    # It has one right value on a device.
+    changed.add(("cpu_quantized", "vectorize"))
     assert changed == {(rule.name, field) for rule in CPU_RULES for field in rule.hint.model_fields}
 
 
