@@ -239,6 +239,21 @@ def test_one_row_is_right_however_the_words_lie(word, layout):
 
 
 @pytest.mark.thorough
+def test_a_row_with_wide_groups_of_float32_is_no_plain_kernel():
+    script = Case(1, 4096, 4096, 256, activations="float32", two_sums=True).script()
+    hint = top_hint(script, A100)
+    assert hint["rule"] == "cuda_reduction"
+    assert not any(used.spill_bytes for used in compiled(script, A100, hint).binary.resources.values())
+
+
+def test_a_hint_for_the_first_of_two_sums_alone_serves_both():
+    """Earlier releases stored such hints."""
+    case = Case(2, 7, 256, 128, activations="int8", two_sums=True)
+    fields = {"thread": 8, "reduce_thread": 4, "step": 2, "vectorize": 16, "unroll": 8, "split_k": 4}
+    assert_exact(case, A100, {"rule": "cuda_reduction"} | fields, case.arguments(np.random.default_rng(0)))
+
+
+@pytest.mark.thorough
 @pytest.mark.seeds(one_in=8)
 def test_no_product_of_8_bit_floats_is_wrong(seed):
     rng, values = random.Random(seed), np.random.default_rng(seed)

@@ -29,6 +29,8 @@ from tunery_rules.writing.code import WARP, Code, ceil_div, extent_of, integer
 
 # Beyond this many points to a thread, the unrolled code outgrows the instruction cache.
 _POINTS = 512
+# Of a wider group of k, the compiler holds back the loads that it needs last.
+_LIVE_OF_GROUP = 64
 # A block's place is free only once its last warp is done, so large blocks leave memory idle for longer.
 _IDLE_PER_THREAD = 0.02 / 1024
 
@@ -78,6 +80,7 @@ def propose(stage: Stage, device: Device) -> Iterator[ReductionHint]:
 
 
 def estimate(stage: Stage, device: Device, hint: ReductionHint) -> float:
+    hint = _by_whole_groups(stage, hint)
     if hint.thread * hint.reduce_thread % WARP:
         raise InvalidHint(f"thread times reduce_thread must be whole warps of {WARP}")
     if _most_lanes(stage) % hint.vectorize:
@@ -91,7 +94,15 @@ def estimate(stage: Stage, device: Device, hint: ReductionHint) -> float:
 
 
 def kernels(stage: Stage, device: Device, hint: ReductionHint, views: dict[Var, Var]) -> list[Stmt]:
-    return [_kernel(Code(views), *part) for part in _parts(stage, hint)]
+    return [_kernel(Code(views), *part) for part in _parts(stage, _by_whole_groups(stage, hint))]
+
+
+def _by_whole_groups(stage: Stage, hint: ReductionHint) -> ReductionHint:
+    """With a sum within each group of k, a chunk is one group. Vectors are rounded up to whole ones."""
+    if (inner := stage.steps[0].inner) is None or hint.vectorize == 1:
+        return hint
+    groups = math.ceil(hint.unroll * hint.vectorize / inner.width)
+    return hint.model_copy(update={"vectorize": 1, "unroll": groups})
 
 
 def _kernel(code: Code, stage: Stage, hint: ReductionHint, adjacent: bool) -> Stmt:
@@ -227,7 +238,7 @@ def _seconds(device: Device, stage: Stage, hint: ReductionHint, adjacent: bool) 
                 held_bytes = min(share, step.inner.width * access.itemsize) * hint.step**by_row * hint.unroll
                 near_bytes += rounds * held_bytes * busy
                 l2_bytes += rounds * held_bytes * busy * group.count**by_row * group.size
-                live += held_bytes / 4
+                live += held_bytes / 4 * min(1, _LIVE_OF_GROUP / step.inner.width)
         streamed = max(streamed, live)
     partials = slots * sum(len(step.reducer.terms) for step in sweeps if step.reducer)
     instructions += partials * 2 * (math.log2(group.in_warp) + group.warps - 1)
