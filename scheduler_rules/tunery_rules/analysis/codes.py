@@ -146,4 +146,9 @@ def _ideal(expr: Expr) -> Interval | None:
     if isinstance(expr, tirx.FloorMod | tirx.FloorDiv) and (by := constant(expr.b) or 0) > 0:
         low, high = range_of(expr.a)
         return (0, by - 1) if isinstance(expr, tirx.FloorMod) else (low // by, high // by)
+    if isinstance(expr, tirx.Mod) and (by := constant(expr.b) or 0) > 0:
+        return 0 if range_of(expr.a)[0] >= 0 else 1 - by, by - 1
+    if isinstance(expr, tirx.Div) and (by := constant(expr.b) or 0) > 0:
+        low, high = range_of(expr.a)
+        return low // by if low >= 0 else -(-low // by), high // by if high >= 0 else -(-high // by)
     return None

@@ -112,7 +112,7 @@ def _one_sum(analysis: Analysis, block: Operation) -> Quantized | None:
         return None
     product, producers, values = read
     groupings = _groupings(block, product.k, values)
-    readings = (_read(block, product, g, k, last, *map(split, values)) for g, k, last, split in groupings)
+    readings = (_read(analysis, block, product, g, k, last, *map(at, values)) for g, k, last, at in groupings)
     # In groups that are too wide for the weights' scales, integer activations pass for the codes.
     found = min(filter(None, readings), key=lambda own: not isinstance(own.a, Codes), default=None)
     return found and replace(found, producers=producers)
@@ -131,7 +131,7 @@ def _two_sums(analysis: Analysis, block: Operation) -> Quantized | None:
         if read is None or not len(set(axes.values())) == len(inner.spatial) == len(block.iterators):
             continue
         (product, producers, values), names = read, {own.var: theirs.var for own, theirs in axes.items()}
-        found = _read(inner, product, (), product.k, size(product.k), *substitute(values, names))
+        found = _read(analysis, inner, product, (), product.k, size(product.k), *substitute(values, names))
         if found is None or any(axes[axis].kind == "R" for axis in found.m + found.n):
             continue
         total = substitute(product.reducer.finished([found.scaled])[0], names).astype(dtype_of(uses[0]))
@@ -197,7 +197,7 @@ def _split(value: Expr, whole: access.Iterator, group: access.Iterator, place: a
 
 
 def _read(
-    block: Operation, product: Product, groups: Axes, k: Axes, last: int, a: Expr, b: Expr
+    analysis: Analysis, block: Operation, product: Product, groups: Axes, k: Axes, last: int, a: Expr, b: Expr
 ) -> Quantized | None:
     fine, dtype = [axis.var for axis in k], product.reducer.dtypes[0]
 
@@ -212,7 +212,9 @@ def _read(
 
     if integers := _integers(a, b, fine, dtype, size(k)):
         first, second, scaled = integers
-        swapped = first.bits < second.bits and bool(product.m)
+        # The weights are the narrower operand, or else the one that may be packed.
+        ranks = [(x.bits, not sources(x.code) <= analysis.constants) for x in (first, second)]
+        swapped = ranks[0] < ranks[1] and bool(product.m)
         return found(*((second, first) if swapped else (first, second)), swapped, scaled, None)
     for swapped, other, own in ((False, a, b), (True, b, a)) if dtype == "float32" else ():
         if codes := codes_within(own, fine):

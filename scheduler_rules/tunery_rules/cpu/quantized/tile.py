@@ -43,10 +43,13 @@ def table_part(layout: Layout) -> Expr | None:
 
 
 def write_table(code: Code, layout: Layout, part: Expr, intrinsic: str) -> Table:
-    values, codes = code.array("table", layout.dot.lanes, "float32", _STACK), layout.product.b
-    for lane in range(layout.dot.lanes):
-        own = min(codes.low + lane % (1 << layout.bits), codes.high)
-        code.store(values, lane, substitute(part, {CODE: integer(own)}))
+    lanes = layout.dot.lanes
+    values, fields = code.array("table", lanes, "float32", _STACK), code.array("all", lanes, "int32", _STACK)
+    with code.vectorized(lanes) as lane:
+        code.store(fields, lane, lane % (1 << layout.bits))
+    # Given constants, TVM would refuse `0u - 8u`, or a division by a code that the data never holds.
+    with code.vectorized(lanes) as lane:
+        code.store(values, lane, substitute(part, {CODE: _code_of(layout, fields[lane])}))
     return Table(part, values, intrinsic)
 
 
@@ -149,11 +152,8 @@ class QuantizedTile:
                 weights, own, tirx.call_llvm_pure_intrin(f"float32x{lanes}", table.intrinsic, values, index)
             )
         with code.vectorized(lanes) as lane:
-            column, low, high = vector * lanes + lane, layout.product.b.low, layout.product.b.high
+            column, value = vector * lanes + lane, _code_of(layout, fields[lane])
             parts += [(table.part, weights[column])] if table else []
-            value = fields[lane].astype("int32") + low
-            # That a code lies within its table must show to the checks of indices.
-            value = tirx.max(tirx.min(value, high), low) if _looks_up(layout.product.weight) else value
             code.store(
                 weights,
                 column,
@@ -227,5 +227,8 @@ def _unknown(count: int) -> Expr:
     return fenced(tirx.const(count, "float32")).astype("int32")
 
 
-def _looks_up(weight: Expr) -> bool:
-    return any(CODE in set(scalars(load)) for load in loads(weight))
+def _code_of(layout: Layout, field: Expr) -> Expr:
+    """That it lies within any table that it looks up must show to the checks of indices."""
+    codes, value = layout.product.b, field.astype("int32") + layout.product.b.low
+    looks_up = any(CODE in set(scalars(load)) for load in loads(layout.formulas))
+    return tirx.max(tirx.min(value, codes.high), codes.low) if looks_up else value

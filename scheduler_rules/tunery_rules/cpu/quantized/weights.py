@@ -136,11 +136,14 @@ def _extraction(codes: Codes) -> tuple[Expr | None, Expr]:
     return code if plain else None, shift
 
 
-def _clear_edge(code: Code, across: Span, panel: Panel, rows: int, vector: int) -> None:
+def _pad(
+    code: Code, across: Span, panel: Panel, rows: int, vector: int, filler: Callable[[Expr], Expr]
+) -> None:
+    """For the lanes past the last column. `filler` takes a row."""
     if constant(across.length) is None or across.width % vector:
         with code.loop("k", rows) as row:
             for column in along(code, math.ceil(across.width / vector) * vector, vector):
-                code.store(panel.buffer, panel.at(row, column), tirx.const(0, dtype_of(panel.buffer)))
+                code.store(panel.buffer, panel.at(row, column), filler(row).astype(dtype_of(panel.buffer)))
 
 
 def _fill_values(layout: Layout, value: Expr, code: Code, point: Point, across: Span, panel: Panel) -> None:
@@ -158,7 +161,8 @@ def _fill_values(layout: Layout, value: Expr, code: Code, point: Point, across: 
     def write(column: Expr, group: Expr, value: Expr) -> None:
         code.store(panel.buffer, panel.at(group, column), value.astype(dtype_of(panel.buffer)))
 
-    _clear_edge(code, across, panel, rows, vector)
+    # A zero could be a divisor, or lead outside a table.
+    _pad(code, across, panel, rows, vector, lambda group: element(across.length - 1, group))
     if rows > 1 and len(groups) == 1 and layout.column not in set(scalars(value.indices[-1])):
         # TVM can't shuffle the narrow floats.
         wide = "float32" if is_float(dtype_of(value)) and itemsize(value) < 4 else dtype_of(value)
@@ -170,7 +174,7 @@ def _fill_values(layout: Layout, value: Expr, code: Code, point: Point, across: 
 
 
 def _fill_codes(layout: Layout, code: Code, point: Point, across: Span, panel: Panel) -> None:
-    _clear_edge(code, across, panel, layout.groups * layout.words, layout.dot.lanes)
+    _pad(code, across, panel, layout.groups * layout.words, layout.dot.lanes, lambda _: integer(0))
     (_copy_words if lies_in_words(layout) else _gather_words)(layout, code, point, across, panel)
     if layout.has_column_sums:
         _sum_columns(layout, code, across, panel)
