@@ -15,6 +15,7 @@ from tunery_core.ir import (
     conjuncts,
     dtype_of,
     find,
+    rewrite,
     roles,
     same,
     scalars,
@@ -45,9 +46,8 @@ class EmptyCase:
             shape = substitute(list(old.shape), own)
             own[old] = tirx.decl_buffer(shape, old.dtype, f"{old.name}_if_empty", scope=old.scope())
         hidden = {size: _hidden(own[size]) for size in symbols(self.func)}
-        (heads, body), (allocated, usual) = map(
-            _split, (substitute(plain.body, own | hidden), scheduled.body)
-        )
+        usual = rewrite(scheduled.body, tirx.SeqStmt, _kept_whole) if device_kind == "cpu" else scheduled.body
+        (heads, body), (allocated, usual) = map(_split, (substitute(plain.body, own | hidden), usual))
         empty = functools.reduce(tirx.Or, [_hidden(substitute(length, own)) <= 0 for length in self.lengths])
         return with_root(scheduled, [*allocated, *heads, tirx.IfThenElse(empty, body, usual)])
 
@@ -106,6 +106,19 @@ def _started(stmt: Stmt, loops: set[Var], real: Sequence[Expr]) -> Stmt:
     parts = block.iter_vars, block.reads, block.writes, block.name_hint, _started(block.body, loops, real)
     started = s_tir.SBlock(*parts, block.init, block.alloc_buffers)
     return s_tir.SBlockRealize(stmt.iter_values, tirx.all(*tests), started)
+
+
+def _kept_whole(parts: Stmt) -> Stmt:
+    """TVM shrinks a scratch array to the part that is used, and allocates it ahead of any branch.
+
+    At a length of 0 that size may be negative. An array whose address is taken keeps its own.
+    """
+
+    def kept(part: Stmt) -> list[Stmt]:
+        is_scratch = isinstance(part, tirx.AllocBuffer) and part.buffer.scope() == "global"
+        return [part, tirx.Evaluate(part.buffer.data)] if is_scratch else [part]
+
+    return sequence([own for part in parts.seq for own in kept(part)])
 
 
 def _hidden(size: Expr) -> Expr:
