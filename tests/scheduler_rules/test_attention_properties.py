@@ -69,6 +69,11 @@ def test_on_a_gpu(seed):
     assert kernel.source.count("__syncthreads") <= script.count("tvm_storage_sync")
 
 
+@pytest.mark.thorough
+def test_a_split_of_as_many_tiles_for_every_query_compiles():
+    test_on_a_gpu(4265032456)
+
+
 @pytest.mark.seeds(one_in=2)
 def test_on_a_card(seed):
     device, rng = card_device(card_or_skip().gpu), np.random.default_rng(seed)

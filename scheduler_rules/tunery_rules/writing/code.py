@@ -104,6 +104,9 @@ class Code:
         value = value if loads(value) else self.simplify(value)
         if constant(extent := self.simplify(integer(extent))) == 1 or constant(value) is not None:
             return integer(constant(value) or 0)
+        # TVM may divide by zero as it simplifies with a name that has only one value.
+        if not loads(value) and (bound := self._analyzer.const_int_bound(value)).min_value == bound.max_value:
+            return integer(int(bound.min_value))
         self.add(tirx.Bind(var := self.variable(name, extent), value))
         return var
 
