@@ -15,9 +15,9 @@ from tests.support.samples import ROOT, arguments_for, assert_close, sample, wid
 from tunery_core.gpus import catalogue_device
 from tunery_rules import planning
 from tunery_rules.cuda.stages import only_stage
+from tunery_rules.cuda.tensor.fitting import tiling_of
 from tunery_rules.cuda.tensor.hints import MmaHint, WmmaHint
 from tunery_rules.cuda.tensor.policy import conflicts_of, registers_of
-from tunery_rules.cuda.tensor.tiling import tiling_of
 from tunery_rules.hints import InvalidHint
 
 T4, A100, H100 = map(catalogue_device, ("t4", "a100", "h100"))

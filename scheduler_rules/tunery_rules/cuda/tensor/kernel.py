@@ -14,11 +14,12 @@ from tunery_rules.cuda.split import PART, split_stages
 from tunery_rules.cuda.stages import Stage
 from tunery_rules.cuda.tensor import epilogue
 from tunery_rules.cuda.tensor.feeds import CoarseFeed, Feed, halves_of
+from tunery_rules.cuda.tensor.fitting import tiling_of
 from tunery_rules.cuda.tensor.hints import TensorHint
 from tunery_rules.cuda.tensor.packing import packed_buffer, packer
 from tunery_rules.cuda.tensor.pipeline import run_pipeline
 from tunery_rules.cuda.tensor.place import bind_place
-from tunery_rules.cuda.tensor.tiling import Blocking, Tile, Tiling, tiling_of
+from tunery_rules.cuda.tensor.tiling import Blocking, Tile, Tiling
 from tunery_rules.cuda.tensor.warps import Mma, Wmma
 from tunery_rules.cuda.thread_slice import most_lanes
 from tunery_rules.passes.permuted_layout import permute_tiles

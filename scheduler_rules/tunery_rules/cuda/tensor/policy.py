@@ -8,10 +8,11 @@ from tunery_core.script.allowlist import FLOAT8
 from tunery_rules.cuda import cost
 from tunery_rules.cuda.stages import Stage
 from tunery_rules.cuda.staging import CopyCost
+from tunery_rules.cuda.tensor.fitting import tiling_of
 from tunery_rules.cuda.tensor.grid import grid_seconds, plain_copy_cost
 from tunery_rules.cuda.tensor.hints import TensorHint
 from tunery_rules.cuda.tensor.packing import packed_extents
-from tunery_rules.cuda.tensor.tiling import Tile, Tiling, tiling_of
+from tunery_rules.cuda.tensor.tiling import Tile, Tiling
 from tunery_rules.passes.fragments import shapes_for
 from tunery_rules.passes.permuted_layout import conflict_ways
 from tunery_rules.writing.code import VECTOR_BYTES, WARP

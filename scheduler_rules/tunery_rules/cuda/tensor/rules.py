@@ -11,12 +11,13 @@ from tunery_core.devices import Device, Gpu
 from tunery_core.ir import itemsize
 from tunery_rules.cuda.gated import product_rule
 from tunery_rules.cuda.stages import Stage
+from tunery_rules.cuda.tensor.fitting import async_lanes
 from tunery_rules.cuda.tensor.hints import MmaHint, TensorHint, WmmaHint
 from tunery_rules.cuda.tensor.kernel import kernels, packed_parameters
 from tunery_rules.cuda.tensor.policy import estimate
 from tunery_rules.cuda.tensor.product import TensorProduct, tensor_product_of
 from tunery_rules.cuda.tensor.quantized import mma_product_of
-from tunery_rules.cuda.tensor.tiling import FIRST_ASYNC_ARCH, SQUARE, async_lanes
+from tunery_rules.cuda.tensor.tiling import FIRST_ASYNC_ARCH, SQUARE
 from tunery_rules.hints import InvalidHint, NotApplicable
 from tunery_rules.passes.fragments import shapes_for
 from tunery_rules.writing.code import VECTOR_BYTES

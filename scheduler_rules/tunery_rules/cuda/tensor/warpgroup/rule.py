@@ -9,9 +9,9 @@ from tunery_core.devices import Device, Gpu
 from tunery_core.ir import itemsize
 from tunery_rules.cuda.gated import product_rule
 from tunery_rules.cuda.stages import Stage
+from tunery_rules.cuda.tensor.fitting import async_lanes
 from tunery_rules.cuda.tensor.hints import WgmmaHint
 from tunery_rules.cuda.tensor.product import TensorProduct
-from tunery_rules.cuda.tensor.tiling import async_lanes
 from tunery_rules.cuda.tensor.warpgroup.kernel import kernels
 from tunery_rules.cuda.tensor.warpgroup.maps import slab_of
 from tunery_rules.cuda.tensor.warpgroup.policy import estimate

@@ -9,17 +9,10 @@ from tunery_core.ir import dtype_of, itemsize
 from tunery_core.nodes import Expr
 from tunery_core.script.allowlist import FLOAT8
 from tunery_rules.cuda.stages import Stage
+from tunery_rules.cuda.tensor.fitting import check_gated, common_lanes, widest_lanes, widest_store
 from tunery_rules.cuda.tensor.hints import WgmmaHint
 from tunery_rules.cuda.tensor.product import TensorProduct, tensor_product_of
-from tunery_rules.cuda.tensor.tiling import (
-    SQUARE,
-    Blocking,
-    Tile,
-    check_gated,
-    common_lanes,
-    widest_lanes,
-    widest_store,
-)
+from tunery_rules.cuda.tensor.tiling import SQUARE, Blocking, Tile
 from tunery_rules.cuda.tensor.warpgroup.maps import MOST_ROWS, Matrix, matrix_of, slab_of
 from tunery_rules.cuda.tensor.warpgroup.turned import WORD_BYTES
 from tunery_rules.cuda.thread_slice import most_lanes
