@@ -14,6 +14,7 @@ from tunery_core.ir import top_level
 from tunery_rules.analysis.attention import attentions_of, whole_attention
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.analysis.operation import Operation
+from tunery_rules.analysis.sections import sections_of
 from tunery_rules.hints import Hint, InvalidHint, NotApplicable, Rule, RuleSet
 from tunery_rules.registry import RULE_SETS, rules
 
@@ -44,7 +45,8 @@ class Groups:
 
     def __init__(self, analysis: Analysis, device: Device) -> None:
         self._analysis, self._device, self._set = analysis, device, RULE_SETS[device.kind]
-        found = [] if analysis.no_normal_form else _partition(analysis, self._set)
+        sections = sections_of(analysis) if analysis.no_normal_form else [analysis]
+        found = [g for s in sections for g in ([s] if s.no_normal_form else _partition(s, self._set) or [s])]
         self.named = {group.name: group for group in found} if len(found) > 1 else {}
         self._estimates = functools.cache(self._estimated)
         self._refusal = functools.cache(self._why_not)

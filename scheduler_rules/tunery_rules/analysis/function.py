@@ -35,6 +35,8 @@ class Analysis:
     flops: int
     # Names of the blocks that a rule may compute on the way, instead of storing them.
     recomputable: frozenset[str] = frozenset()
+    # The name of a group that has no block.
+    label: str = ""
 
     @functools.cached_property
     def bytes(self) -> int:
@@ -50,7 +52,7 @@ class Analysis:
     @property
     def name(self) -> str:
         """A group goes by its first reduction, or else by its last block."""
-        return next((block for block in self.blocks if block.reduced), self.blocks[-1]).name
+        return self.label or next((block for block in self.blocks if block.reduced), self.blocks[-1]).name
 
     @property
     def pattern(self) -> str:
@@ -136,7 +138,7 @@ def analyze(func: PrimFunc, sizes: Sequence[int] = ()) -> Analysis:
 
 def graph_of(func: PrimFunc, sizes: dict[Var, int]) -> Analysis:
     try:
-        written = regular_operations(func, sizes)
+        written = regular_operations(top_level(func), sizes)
     except NoNormalForm as reason:
         stores = tuple(operation for nest in top_level(func) for operation in operations_in(nest, sizes))
         return Analysis(func, sizes, stores, str(reason), iterations(func, sizes))

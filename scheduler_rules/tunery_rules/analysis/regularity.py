@@ -1,14 +1,14 @@
 """Whether a function has a normal form: a list of blocks that may be inlined, fused and tiled."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tvm import ir, s_tir, sym, tirx
 
 from tunery_core.errors import Error
-from tunery_core.ir import accesses, find, is_constant, nest_of, same, scalars, top_level
-from tunery_core.nodes import PrimFunc, Stmt, Var
+from tunery_core.ir import accesses, find, is_constant, nest_of, same, scalars
+from tunery_core.nodes import Stmt, Var
 from tunery_rules.analysis.operation import Operation
 from tunery_rules.analysis.reading import operation_of
 from tunery_rules.analysis.reducers import reducer_of
@@ -18,10 +18,18 @@ class NoNormalForm(Error):
     pass
 
 
-def regular_operations(func: PrimFunc, sizes: Mapping[Var, int]) -> list[Operation]:
+def is_regular(nests: Sequence[Stmt], sizes: Mapping[Var, int]) -> bool:
+    try:
+        regular_operations(nests, sizes)
+    except NoNormalForm:
+        return False
+    return True
+
+
+def regular_operations(nests: Sequence[Stmt], sizes: Mapping[Var, int]) -> list[Operation]:
     """One for each loop nest. Raises NoNormalForm."""
     found = []
-    for nest in top_level(func):
+    for nest in nests:
         _check_nest(*nest_of(nest))
         found.append(operation := operation_of(nest, sizes))
         in_order = _takes_terms_in_order(*nest_of(nest))
@@ -29,7 +37,7 @@ def regular_operations(func: PrimFunc, sizes: Mapping[Var, int]) -> list[Operati
             raise NoNormalForm(
                 f"the order of block {operation.name}'s terms matters, and is not its iterators'"
             )
-    _check_order([nest_of(nest)[1].block for nest in top_level(func)])
+    _check_order([nest_of(nest)[1].block for nest in nests])
     return found
 
 
