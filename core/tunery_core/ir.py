@@ -100,6 +100,18 @@ def call_name(expr: Expr) -> str | None:
     return str(expr.op.name).rpartition(".")[2] if isinstance(expr, ir.Call) else None
 
 
+def operands(expr: Expr) -> list[Expr]:
+    if isinstance(expr, ir.TensorLoad):
+        return list(expr.indices)
+    if isinstance(expr, ir.Call):
+        return list(expr.args)
+    if isinstance(expr, tirx.Select):
+        return [expr.condition, expr.true_value, expr.false_value]
+    if isinstance(expr, tirx.Cast | tirx.Broadcast):
+        return [expr.value]
+    return [] if isinstance(expr, ir.Var) else [getattr(expr, side) for side in "ab" if hasattr(expr, side)]
+
+
 def line_of(node: Any) -> int | None:
     return getattr(node.span, "line", None)
 

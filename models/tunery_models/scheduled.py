@@ -8,6 +8,7 @@ from tunery_backends.interface import MENDED
 from tunery_backends.registry import BACKENDS, backend_of
 from tunery_core.nodes import PrimFunc
 from tunery_core.packing import without_packers
+from tunery_core.script.guards import as_tuned
 from tunery_core.script.parse import canonical_function, scheduled_function
 from tunery_core.wire import Json, Result
 from tunery_models.graph import Module
@@ -48,7 +49,10 @@ def _finished(result: Result) -> tuple[PrimFunc, list[Packer]]:
     """With what packs its weights."""
     func, backend, packers = scheduled_function(result), backend_of(result.target), []
     definition = result.definition if result.shape else None
-    if definition and (case := empty_case(canonical_function(result.workload, definition))):
+    tuned = tuple(result.shape.values())
+    if definition and (
+        case := empty_case(as_tuned(canonical_function(result.workload, definition), func, tuned))
+    ):
         # The script's own loops read the weights as they are.
         func = case.beside(func, backend.kind)
     elif packers := packers_of(func, result.target):

@@ -106,7 +106,7 @@ def test_chained_comparisons_in_one_another_are_bounded():
             "plain serial loops",
             4,
         ),
-        (function(VECTORS, 'T.func_attr({"tir.is_scheduled": 1})\nB[0] = A[0]'), "before dlight", 3),
+        (function(VECTORS, 'T.tvm_storage_sync("shared")\nB[0] = A[0]'), "barrier.*before dlight", 3),
         (
             function(VECTORS, 'c = T.allocate([8], "float32", "global")'),
             "already lowered.*create_prim_func",

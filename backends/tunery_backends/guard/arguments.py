@@ -15,9 +15,10 @@ import tvm
 from tvm import ir, tirx
 
 from tunery_core import limits
+from tunery_core.bounds.data import listed
 from tunery_core.bounds.integers import Widener, int64, steps_fit
 from tunery_core.bounds.stops import MOST_NUMBERS, raising, when
-from tunery_core.ir import dtype_of, is_float, numpy_dtype
+from tunery_core.ir import dtype_of, is_float, numpy_dtype, scalars, substitute
 from tunery_core.nodes import Expr, Stmt, Var
 
 # As DLPack numbers them.
@@ -183,8 +184,22 @@ class Arguments:
                 steps.append(_unless(apart, "ValueError", wrong))
         return steps
 
-    def with_empty_ones_blank(self) -> tuple[list[Stmt], Var]:
-        """A copy of the arguments. TVM would refuse the strides and the address of NumPy's empty arrays."""
+    def as_asserted(self, conditions: Sequence[Expr]) -> list[Stmt]:
+        positions = {param: position for position, param in enumerate(self._params)}
+        places = {symbol: position for symbol, (position, _) in size_places(self._params).items()}
+        steps = []
+        for condition in conditions:
+            used = scalars(condition)
+            numbers = {self._widen(var): self._integer(positions[var]) for var in used if var not in places}
+            holds = substitute(self._widen.computable(self._widen(condition)), numbers)
+            cause = listed(sorted({(positions | places)[var] for var in used}))
+            steps.append(
+                _unless(holds, "ValueError", f"{cause} gives a value that the function asserts against")
+            )
+        return steps
+
+    def as_tvm_takes_them(self) -> tuple[list[Stmt], Var]:
+        """A copy. TVM would refuse a view's offset, and the strides and address of NumPy's empty arrays."""
 
         def copied(kind: str, count: int, source: Var, size: int) -> tuple[list[Stmt], Var]:
             copy = tirx.Var("copy", POINTER)
@@ -197,17 +212,20 @@ class Arguments:
         null = tirx.reinterpret(POINTER, tirx.const(0, "uint64"))
         for position, tensor in self._tensors.items():
             copying, blank = copied("array", 1, tensor, _DLTENSOR_BYTES)
+            empty, zero = self._counts[position] == 0, tirx.const(0, "uint64")
+            address = tirx.Select(empty, int64(0), self._address(position)).astype("uint64")
             changes = [
-                (blank, 0, Field.DATA, null),
+                (blank, 0, Field.DATA, tirx.reinterpret(POINTER, address)),
                 (blank, 0, Field.STRIDES, null),
-                (blank, 0, Field.BYTE_OFFSET, tirx.const(0, "uint64")),
+                (blank, 0, Field.BYTE_OFFSET, zero),
                 (arguments, position, Field.KIND, tirx.const(int(Kind.DLTENSOR), "int32")),
                 (arguments, position, Field.VALUE, blank),
             ]
             sets = (
                 tirx.Evaluate(tirx.op.tvm_struct_set(of, n, int(f), value)) for of, n, f, value in changes
             )
-            steps += [*copying, when(self._counts[position] == 0, *sets)]
+            is_view = _get(tensor, Field.BYTE_OFFSET, "uint64") != zero
+            steps += [*copying, when(tirx.Or(empty, is_view), *sets)]
         return steps, arguments
 
     def _number(self, position: int) -> list[Stmt]:
@@ -269,8 +287,7 @@ class Arguments:
             extent = self._extent(position, axis)
             steps.append(tirx.Or(extent == 1, _get(strides, Field.INT64_ITEM, "int64", axis) == stride))
             stride *= extent
-        plain = tirx.if_then_else(tirx.op.isnullptr(strides), tirx.const(True, "bool"), all_in_turn(steps))
-        return tirx.And(plain, _get(tensor, Field.BYTE_OFFSET, "uint64") == tirx.const(0, "uint64"))
+        return tirx.if_then_else(tirx.op.isnullptr(strides), tirx.const(True, "bool"), all_in_turn(steps))
 
     def _kind(self, position: int) -> Expr:
         return _get(self._given, Field.KIND, "int32", position)
@@ -285,7 +302,9 @@ class Arguments:
         return numpy_dtype(dtype_of(self._params[position])).itemsize
 
     def _address(self, position: int) -> Expr:
-        return tirx.reinterpret("uint64", _get(self._tensors[position], Field.DATA, POINTER)).astype("int64")
+        tensor = self._tensors[position]
+        start = tirx.reinterpret("uint64", _get(tensor, Field.DATA, POINTER))
+        return (start + _get(tensor, Field.BYTE_OFFSET, "uint64")).astype("int64")
 
     def _end(self, position: int) -> Expr:
         return self._address(position) + self._counts[position] * self._itemsize(position)

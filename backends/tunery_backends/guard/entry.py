@@ -16,6 +16,8 @@ from tunery_core.bounds.stops import in_turn, raising, when
 from tunery_core.ir import dtype_of, is_float, rewrite
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 from tunery_core.packing import packs_of
+from tunery_core.script.assertions import asserted
+from tunery_core.script.guards import as_tuned
 from tunery_core.wire import Json
 from tunery_rules.empty_case import EmptyCase, empty_case
 
@@ -29,10 +31,14 @@ _THIS_MACHINE = {"kind": "llvm"}
 class Definition:
     """A workload's function, and a schedule of it that was verified at the sizes `tuned`."""
 
-    func: PrimFunc
+    canonical: PrimFunc
     scheduled: PrimFunc
     tuned: tuple[int, ...]
     device_kind: str
+
+    @functools.cached_property
+    def func(self) -> PrimFunc:
+        return as_tuned(self.canonical, self.scheduled, self.tuned)
 
     @functools.cached_property
     def empty_case(self) -> EmptyCase | None:
@@ -83,12 +89,13 @@ class Guard:
         own, given, result = (tirx.Var(name, POINTER) for name in ("own", "given", "result"))
         params = [own, given, tirx.Var("count", "int32"), result]
 
-        def answer(runs: bool, passed: Var = given) -> Stmt:
+        def answer(runs: bool) -> Stmt:
             zero, steps = tirx.const(0, "int32"), []
             if calls is None:
                 for field, value in ((Field.KIND, zero + int(Kind.BOOL)), (Field.VALUE, int64(runs))):
                     steps.append(tirx.Evaluate(tirx.op.tvm_struct_set(result, 0, int(field), value)))
             elif runs:
+                steps, passed = arguments.as_tvm_takes_them()
                 failed = calls(own, passed, *params[2:]) != zero
                 steps.append(when(failed, tirx.Evaluate(tirx.op.tvm_throw_last_error())))
             return in_turn(*steps, tirx.Return(zero))
@@ -100,12 +107,11 @@ class Guard:
         steps += arguments.in_their_places(places, self.written)
         if known := self.definition:
             sizes = Sizes(known.func, widen)
-            steps += sizes.lengths_not_negative()
+            steps += [*arguments.as_asserted(asserted(known.canonical)), *sizes.lengths_not_negative()]
             if case := known.empty_case:
                 plain = Sizes(case.func, widen, least=0)
                 checks = [*plain.within_32_bits(case.func, known.tuned), *plain.divisors_not_zero()]
-                copying, copy = arguments.with_empty_ones_blank()
-                checks += [*plain.in_bounds(), *copying, answer(True, copy)]
+                checks += [*plain.in_bounds(), answer(True)]
                 refusal = raising("ValueError", "a kernel that packs its weights can't take a size of 0")
                 steps.append(
                     when(sizes.any_zero(case.lengths), *[refusal] if packs_of(known.scheduled) else checks)

@@ -18,7 +18,8 @@ from tunery_core.bounds.integers import (
     span_of,
     steps_fit,
 )
-from tunery_core.ir import Access, Loop, accesses, conjuncts, find, is_constant, same, scalars, substitute
+from tunery_core.evaluate import evaluate
+from tunery_core.ir import Access, Loop, accesses, call_name, find, is_constant, same, scalars, substitute
 from tunery_core.nodes import Expr, PrimFunc, Var
 
 # The least and the greatest value of each size.
@@ -59,6 +60,12 @@ class Claim:
         goals = self.value >= self.ends[0], self.value <= self.ends[1]
         return all(proves(goal, [*facts, *self.guards], sizes) for goal in goals)
 
+    def always_holds(self, sizes: SizeBounds) -> bool:
+        """By its ends, which is quick, or else by a proof."""
+        conditions = self.sufficient(sizes)
+        plain = conditions and not scalars(conditions) and all(evaluate(c, {}) for c in conditions)
+        return bool(plain) or self.is_proved(sizes)
+
     def sufficient(self, sizes: SizeBounds) -> list[Expr] | None:
         """Conditions on the sizes, to be tested in turn, that imply the claim."""
         if (span := span_of(self.value, self.spans, sizes)) is None:
@@ -71,11 +78,9 @@ def claims_of(func: PrimFunc, widen: Widener, flow: DataFlow) -> list[Claim]:
     found, seen = list[Claim](), set()
     for access in accesses(func.body):
         for axis, (index, size) in enumerate(zip(access.indices, access.buffer.shape, strict=True)):
-            if (key := (index, size, access.guards)) in seen or _plainly_inside(index, size, access):
-                continue
-            seen.add(key)
-            if not flow.is_data(index):
-                found += _claims(access, axis, widen, flow)
+            if (key := (index, size, access.guards)) not in seen and not _plainly_inside(access, axis):
+                seen.add(key)
+                found += claims_on(access, axis, widen, flow)
     return found
 
 
@@ -87,16 +92,32 @@ def loops_of(access: Access, parts: list[Expr]) -> list[Loop]:
     return [loop for loop in access.loops if loop.var in needed]
 
 
-def _plainly_inside(index: Expr, size: Expr, access: Access) -> bool:
+def _plainly_inside(access: Access, axis: int) -> bool:
+    index, size = access.indices[axis], access.buffer.shape[axis]
+    if isinstance(index, tirx.IntImm) and isinstance(size, tirx.IntImm):
+        return bool(0 <= index.value < size.value)
     return isinstance(index, ir.Var) and any(
         loop.var.same_as(index) and is_constant(loop.start, 0) and same(loop.extent, size)
         for loop in access.loops
     )
 
 
-def _claims(access: Access, axis: int, widen: Widener, flow: DataFlow) -> Iterator[Claim]:
+def _facts(guard: Expr, holds: bool = True) -> list[Expr]:
+    """What is known where it holds, or doesn't. Only those that sizes decide are safe to work out apart."""
+    if isinstance(guard, tirx.Not):
+        return _facts(guard.a, not holds)
+    if isinstance(guard, tirx.And if holds else tirx.Or):
+        return _facts(guard.a, holds) + _facts(guard.b, holds)
+    if call_name(guard) == "if_then_else" and is_constant(guard.args[2 if holds else 1], int(not holds)):
+        return _facts(guard.args[0], holds) + _facts(guard.args[1 if holds else 2], holds)
+    return [guard if holds else tirx.Not(guard)]
+
+
+def claims_on(access: Access, axis: int, widen: Widener, flow: DataFlow) -> Iterator[Claim]:
     index = access.indices[axis]
-    tests = [part for guard in access.guards for part in conjuncts(guard) if not flow.is_data(part)]
+    if _plainly_inside(access, axis) or flow.is_data(index):
+        return
+    tests = [part for guard in access.guards for part in _facts(guard) if not flow.is_data(part)]
     own = loops_of(access, [index, *tests])
     widen.operands = []
     loops = tuple(Loop(widen(loop.var), widen.exact(loop.start), widen.exact(loop.extent)) for loop in own)

@@ -9,7 +9,7 @@ from tvm import ir, s_tir, sym, tirx
 from tunery_core.bounds.data import DataFlow, listed
 from tunery_core.bounds.integers import DIVISIONS, INT32_MAX, SUMS_AND_PRODUCTS, int64
 from tunery_core.errors import Error
-from tunery_core.ir import call_name, dtype_of, find, is_float, same, scalars
+from tunery_core.ir import call_name, dtype_of, find, is_float, operands, same, scalars
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 
 STATEMENTS = (tirx.BufferStore, tirx.Evaluate, tirx.Bind, tirx.IfThenElse, tirx.For, s_tir.SBlockRealize)
@@ -74,7 +74,7 @@ class FaultFinder:
                 faults += [fault.only_if(condition) for fault in self._within([yes], as_value)]
                 faults += [fault.only_if(tirx.Not(condition)) for fault in self._within([no], as_value)]
                 continue
-            faults += self._within(_operands(expr), as_value and not isinstance(expr, ir.TensorLoad))
+            faults += self._within(operands(expr), as_value and not isinstance(expr, ir.TensorLoad))
             if isinstance(expr, ir.TensorLoad):
                 faults += self._of_access(expr.source, expr.indices)
             elif (
@@ -120,7 +120,7 @@ class FaultFinder:
             branches = ((condition, yes), (tirx.Not(condition), no))
             return [fault.only_if(holds) for holds, branch in branches for fault in self._overflows(branch)]
         outermost &= isinstance(expr, SUMS_AND_PRODUCTS)
-        faults = [fault for operand in _operands(expr) for fault in self._overflows(operand, outermost)]
+        faults = [fault for operand in operands(expr) for fault in self._overflows(operand, outermost)]
         if outermost or not isinstance(expr, _GROWING) or dtype_of(expr) not in ("int32", "int64"):
             return faults
         if dtype_of(expr) == "int32":
@@ -230,7 +230,7 @@ def _exceeds_32_bits(value: Expr) -> Expr:
 
 def _outside_loads(expr: Expr) -> list[Expr]:
     """Its nodes, but for those in the indices of its loads."""
-    inner = [] if isinstance(expr, ir.TensorLoad) else _operands(expr)
+    inner = [] if isinstance(expr, ir.TensorLoad) else operands(expr)
     return [expr, *(node for operand in inner for node in _outside_loads(operand))]
 
 
@@ -251,15 +251,3 @@ def _widened(index: Expr) -> tuple[Expr, list[Expr]]:
 
 def _terms(index: Expr) -> list[Expr]:
     return _terms(index.a) + _terms(index.b) if isinstance(index, tirx.Add) else [index]
-
-
-def _operands(expr: Expr) -> list[Expr]:
-    if isinstance(expr, ir.TensorLoad):
-        return list(expr.indices)
-    if isinstance(expr, ir.Call):
-        return list(expr.args)
-    if isinstance(expr, tirx.Select):
-        return [expr.condition, expr.true_value, expr.false_value]
-    if isinstance(expr, tirx.Cast | tirx.Broadcast):
-        return [expr.value]
-    return [] if isinstance(expr, ir.Var) else [getattr(expr, side) for side in "ab" if hasattr(expr, side)]

@@ -23,7 +23,7 @@ CALLABLE = {
     *FLOAT8,
     *MATH,
     *("Buffer", "match_buffer", "alloc_buffer", "sblock_alloc_buffer", "var", "meta_var"),
-    *("grid", "serial", "sblock", "init", "where", "evaluate"),
+    *("grid", "serial", "unroll", "thread_binding", "Let", "sblock", "init", "where", "evaluate"),
     *("axis.remap", "axis.spatial", "axis.reduce", "axis.opaque", "axis.scan", "axis.S", "axis.R"),
     *("Cast", "cast", "reinterpret", "Select", "IntImm", "FloatImm", "min_value", "max_value", "infinity"),
     *("min", "max", "abs", "floordiv", "floormod", "truncdiv", "truncmod", "ceildiv", "isinf", "isfinite"),
@@ -52,6 +52,7 @@ _WORDS = {
 }
 # The parser evaluates a dimension that is given as a string, so a string can't be able to hold a call.
 _HARMLESS_WORD = re.compile(r"[\w+\-]*|\d*\.\d*(e[+\-]?\d+)?")
+_THREAD = re.compile(r"(blockIdx|threadIdx|vthread)\.[xyz]")
 _DIMENSION_NODES = (ast.Expression, ast.BinOp, ast.Name, ast.Load, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv)
 
 
@@ -109,6 +110,9 @@ class _Checker:
         match node:
             case ast.Expr(value=ast.Call() as call):
                 self._call(call, line)
+            case ast.Assert(test=test):
+                # The dialect's rewrite has replaced its message.
+                self.check(test, line)
             case ast.Call() if (member := callee(node, self.namespace)) in _STATEMENTS:
                 raise BadInput(f"{self.namespace}.{member} is a statement, and has no value", line)
             case ast.Call():
@@ -151,6 +155,13 @@ class _Checker:
             raise BadInput(f"{self.namespace}.{name} and its like nest at most {_MOST_REPEATING} deep", line)
         given = (k.value for k in call.keywords if k.arg not in _OPTIONAL or ast.unparse(k.value) != "None")
         for argument in [*call.args, *given]:
+            match name, argument:
+                case "Let", ast.Dict(keys=[ast.Name() as named], values=[value]):
+                    self.check(named, line)
+                    self.check(value, line)
+                    continue
+                case "thread_binding", ast.Constant(value=str() as text) if _THREAD.fullmatch(text):
+                    continue
             for item in argument.elts if isinstance(argument, ast.Tuple | ast.List) else [argument]:
                 self._argument(item, line)
         self.repeating -= name in _REPEATING

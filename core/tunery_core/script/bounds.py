@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,20 +18,26 @@ from tunery_core.nodes import Expr, PrimFunc, Var
 _SAMPLES = 1 << 16
 # A claim that has no proof is tested at every point, so many at once and at most so many times.
 _POINTS_AT_ONCE, _MOST_ROUNDS = 1 << 20, 64
-_ADVICE = "An `if` or T.if_then_else can guard it; T.Select can't"
+_ADVICE = "An `if`, T.if_then_else or T.Select can guard it"
+
+
+class Unproved(BadInput):
+    """No point is known at which the access leaves its buffer."""
 
 
 def check_bounds(func: PrimFunc, sizes: Mapping[Var, int]) -> None:
-    """Refuses an access that sizes alone may put out of bounds, and one that no data can keep inside."""
+    """Refuses an access that sizes alone may put out of bounds, and a plain gather that leaves its table."""
     widen = Widener()
-    claims = claims_of(func, widen, DataFlow(func, sizes))
+    for claim in unproved(claims_of(func, widen, DataFlow(func, sizes)), widen, sizes):
+        check_every_point(claim, widen)
+    index_ranges(func, sizes)
+
+
+def unproved(claims: Sequence[Claim], widen: Widener, sizes: Mapping[Var, int]) -> list[Claim]:
+    """As they are at these sizes."""
     values = {widen(symbol): int64(size) for symbol, size in sizes.items()}
     widen.unknowns = {unknown: substitute(value, values) for unknown, value in widen.unknowns.items()}
-    for claim in (claim.at(values) for claim in claims):
-        conditions = claim.sufficient({})
-        if not (conditions and all(evaluate(c, {}) for c in conditions)) and not claim.is_proved({}):
-            _test_every_point(claim, widen)
-    index_ranges(func, sizes)
+    return [claim for claim in (claim.at(values) for claim in claims) if not claim.always_holds({})]
 
 
 def index_ranges(func: PrimFunc, sizes: Mapping[Var, int]) -> dict[Var, range]:
@@ -39,6 +45,7 @@ def index_ranges(func: PrimFunc, sizes: Mapping[Var, int]) -> dict[Var, range]:
     found = accesses(func.body)
     ranges: dict[Var, range] = {}
     seen = set()
+    stored = {access.buffer for access in found if access.value is not None}
     for access in found:
         for axis, size in enumerate(shape_of(access.buffer, sizes)):
             index = access.indices[axis]
@@ -46,7 +53,13 @@ def index_ranges(func: PrimFunc, sizes: Mapping[Var, int]) -> dict[Var, range]:
                 continue
             seen.add(key)
             if data := loads([index, [[loop.start, loop.extent] for loop in loops_of(access, [index])]]):
-                with contextlib.suppress(Undecidable):
+                # Of any other access, only a call's own data can tell.
+                is_gather = (
+                    len(data) == 1
+                    and not access.guards
+                    and stored.isdisjoint([access.buffer, data[0].source])
+                )
+                with contextlib.suppress(Undecidable, *[BadInput] * (not is_gather)):
                     safe = _safe_range(access, axis, size, sizes, loops_of(access, [index, *access.guards]))
                     for load in data:
                         narrow(ranges, load.source, safe)
@@ -65,7 +78,7 @@ def narrow(ranges: dict[Var, range], buffer: Var, allowed: range) -> None:
     ranges[buffer] = range(start, max(start + 1, min(known.stop, allowed.stop)))
 
 
-def _test_every_point(claim: Claim, widen: Widener) -> None:
+def check_every_point(claim: Claim, widen: Widener) -> None:
     access = claim.access
     with contextlib.suppress(Undecidable):
         box = [_values_of(loop.var, claim) for loop in claim.loops]
@@ -76,7 +89,7 @@ def _test_every_point(claim: Claim, widen: Widener) -> None:
             _test_points(claim, widen, box, np.arange(start, min(start + _POINTS_AT_ONCE, points)))
         if points <= _POINTS_AT_ONCE * _MOST_ROUNDS:
             return
-    raise BadInput(
+    raise Unproved(
         f"{access.buffer.name} may be {_deed(access)} out of bounds: its index on axis {claim.axis} can't be "
         f"proved to stay inside. {_ADVICE}",
         access.line,

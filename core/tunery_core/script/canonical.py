@@ -13,10 +13,11 @@ from tunery_core.errors import BadInput
 from tunery_core.ir import accesses, find, is_constant, line_of, loads, statements, substitute, symbols
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 from tunery_core.script.allowlist import FLOAT8
+from tunery_core.script.dialect import ASSERTED
 from tunery_core.script.expressions import Expressions, checked_dtype
+from tunery_core.script.lets import INLINED_NODES
 
 _AXES = {0: "spatial", 2: "reduce", 3: "scan", 4: "opaque"}
-_INLINED_NODES = 200
 
 
 def canonical_script(func: PrimFunc) -> str:
@@ -76,9 +77,13 @@ class _Printer:
 
     def buffer_type(self, buffer: Var) -> str:
         offset = buffer.elem_offset
-        if len(buffer.strides) or not (isinstance(offset, tirx.IntImm) and offset.value == 0):
+        # A symbol of its own only says that the argument may be a view, as any argument may.
+        is_free = isinstance(offset, ir.Var) and offset not in {*self.symbols, *self.func.params}
+        if len(buffer.strides) or not (
+            is_constant(offset, 0) or (is_free and buffer in set(self.func.params))
+        ):
             raise BadInput(
-                f"{buffer.name} has strides or an offset; buffers must be compact", line_of(buffer)
+                f"{buffer.name} has strides or a fixed offset; buffers must be compact", line_of(buffer)
             )
         extents = [self.text.index(extent) for extent in buffer.shape]
         return f'({", ".join(extents)}{"," * (len(extents) == 1)}), "{checked_dtype(buffer)}"'
@@ -117,6 +122,8 @@ class _Printer:
             )
         if isinstance(stmt, tirx.AllocBuffer):
             return [f"{self.name(stmt.buffer, 't')} = T.alloc_buffer({self.buffer_type(stmt.buffer)})"]
+        if isinstance(stmt, tirx.AssertStmt):
+            return [f'assert {text.value(stmt.condition)}, "{ASSERTED}"']
         if isinstance(stmt, tirx.Evaluate):
             return []
         raise BadInput(f"a statement of the kind {type(stmt).__name__} is not supported", line_of(stmt))
@@ -170,7 +177,7 @@ def _without_lets(body: list[Stmt]) -> list[Stmt]:
     values: dict[Var, Expr] = {}
     for position, original in enumerate(body):
         stmt = substitute(original, values)
-        if isinstance(stmt, tirx.Bind) and len(find(stmt.value, ir.Expr)) <= _INLINED_NODES:
+        if isinstance(stmt, tirx.Bind) and len(find(stmt.value, ir.Expr)) <= INLINED_NODES:
             rest = [s for s in body[position:] if not isinstance(s, tirx.Bind | tirx.Evaluate)]
             if not loads(stmt.value) or (len(rest) == 1 and isinstance(rest[0], tirx.BufferStore)):
                 values[stmt.var] = stmt.value

@@ -12,6 +12,8 @@ from collections import Counter
 from tunery_core.script.allowlist import DTYPES, callee
 from tunery_core.script.symbols import declared_symbols
 
+# The message of every assertion.
+ASSERTED = "asserted"
 _RENAMED = {"block": "sblock", "block_attr": "sblock_attr", "power": "pow", "boolean": "bool"}
 _DROPPED = {"reads", "writes", "sblock_attr", "preflattened_buffer", "func_name", "func_attr"}
 _DECLARATIONS = {"match_buffer", "alloc_buffer", "sblock_alloc_buffer", "var", "meta_var", "handle"}
@@ -54,7 +56,8 @@ class _Modernizer(ast.NodeTransformer):
         self.blocks = 0
         self.reassigned = _reassigned(function)
         lets = (n for n in ast.walk(function) if isinstance(n, ast.Call) and callee(n, namespace) == "let")
-        self.let_bound = {first.id for let in lets for first in let.args[:1] if isinstance(first, ast.Name)}
+        firsts = (let.args[0] for let in lets if len(let.args) == 2)
+        self.let_bound = {first.id for first in firsts if isinstance(first, ast.Name)}
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         node.attr = _RENAMED.get(node.attr, node.attr)
@@ -112,6 +115,9 @@ class _Modernizer(ast.NodeTransformer):
                 number.value = float(number.value)
             case "reinterpret", [value, ast.Constant(value=str()) as result]:
                 node.args, node.keywords = [result, value], []
+            case "let", [ast.Name() as named, value, body]:
+                where = ast.keyword("where", ast.Dict([named], [value]))
+                return ast.copy_location(ast.Call(self._member("Let"), [body], [where]), node)
         ignored = {"is_size_var", "align", "offset_factor", "annotations"}
         if name == "sblock":
             self.blocks += 1
@@ -126,7 +132,14 @@ class _Modernizer(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.value, ast.Constant) or callee(node.value, self.namespace) in _DROPPED:
             return ast.copy_location(ast.Pass(), node)
+        match node.value:
+            case ast.Call(args=[test, *_]) if callee(node.value, self.namespace) == "Assert":
+                return ast.copy_location(ast.Assert(test, ast.Constant(ASSERTED)), node)
         return node
+
+    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        node.msg = ast.Constant(ASSERTED)
+        return self.generic_visit(node)
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         self.generic_visit(node)

@@ -13,6 +13,7 @@ from tunery_core.script.source import check_size
 from tunery_core.script.surroundings import Constants, Surroundings
 from tunery_core.script.symbols import assigned_pairs, declared_symbols
 from tunery_core.script.text import parse_text
+from tunery_core.script.unscheduled import serial_notice
 from tunery_core.script.values import Symbol
 from tunery_core.wire import Frozen
 
@@ -28,6 +29,8 @@ class Function(Frozen):
     # The names that a `shape` may give a size for.
     dimensions: frozenset[str]
     parameters: tuple[str, ...]
+    # What its sender should know of how it is read.
+    notice: str | None = None
 
 
 def functions_of(script: str) -> list[Function]:
@@ -46,7 +49,11 @@ def functions_of(script: str) -> list[Function]:
         alone = excerpt(one, lines, constants)
         functions.append(
             Function(
-                name=name, script=alone, dimensions=_dimensions(one, constants), parameters=_parameters(one)
+                name=name,
+                script=alone,
+                dimensions=_dimensions(one, constants),
+                parameters=_parameters(one),
+                notice=serial_notice(one.function, one.namespace),
             )
         )
     return functions

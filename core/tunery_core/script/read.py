@@ -12,12 +12,16 @@ from tunery_core.errors import BadInput
 from tunery_core.evaluate import Undecidable, shape_of, size_of
 from tunery_core.ir import accesses, buffers, dtype_of, is_float, line_of, numpy_dtype, scalars, symbols
 from tunery_core.nodes import Expr, PrimFunc, Var
+from tunery_core.script.assertions import check_assertions
 from tunery_core.script.bounds import check_bounds
 from tunery_core.script.canonical import canonical_script
 from tunery_core.script.expressions import checked_dtype
+from tunery_core.script.guards import guarded
 from tunery_core.script.keys import workload_key
+from tunery_core.script.lets import without_let_expressions
 from tunery_core.script.parse import parse
 from tunery_core.script.source import Prepared
+from tunery_core.script.threads import check_threads
 from tunery_core.shapes import Sizes, by_position
 from tunery_core.windows import Dependences
 from tunery_core.wire import Workload
@@ -26,14 +30,18 @@ from tunery_core.wire import Workload
 def read(source: Prepared, shape: Mapping[str, int], spare_names: bool = False) -> tuple[Workload, Sizes]:
     """`spare_names` lets `shape` name dimensions that this function lacks."""
     with _senders_lines(source):
-        func = parse(source.text, source.namespace)
+        func = without_let_expressions(parse(source.text, source.namespace))
         _check_data_flow(func)
+        check_assertions(func)
         variables = symbols(func)
         names = tuple(symbol.name for symbol in variables)
         if spare_names:
             shape = {name: size for name, size in shape.items() if name in names}
         sizes = by_position(names, shape)
-        check_sizes(func, dict(zip(variables, sizes, strict=True)))
+        values = dict(zip(variables, sizes, strict=True))
+        _check_extents(func, values)
+        check_threads(func, values)
+        check_bounds(guarded(func, values), values)
         script = canonical_script(func)
     # The parser folds what the printer uncovers, such as a named constant, so print what it makes of it.
     with _senders_lines(None):
@@ -43,6 +51,11 @@ def read(source: Prepared, shape: Mapping[str, int], spare_names: bool = False) 
 
 def check_sizes(func: PrimFunc, sizes: Mapping[Var, int]) -> None:
     """Refuses sizes that are past a limit or out of bounds."""
+    _check_extents(func, sizes)
+    check_bounds(func, sizes)
+
+
+def _check_extents(func: PrimFunc, sizes: Mapping[Var, int]) -> None:
     shapes = {}
     for buffer in buffers(func):
         if any(is_float(dtype_of(extent)) for extent in buffer.shape):
@@ -65,7 +78,6 @@ def check_sizes(func: PrimFunc, sizes: Mapping[Var, int]) -> None:
         )
     if not count:
         raise BadInput("at this shape the function's loops are empty")
-    check_bounds(func, sizes)
 
 
 def check_storage(shapes: Mapping[Var, tuple[int, ...]]) -> None:

@@ -1,11 +1,13 @@
-"""Refuses a function that shows signs of a schedule or of lowering, and says what to send instead."""
+"""Refuses a function that is scheduled or lowered, and says what to send instead."""
 
 import ast
+import re
 
 from tunery_core.errors import BadInput
 from tunery_core.script.allowlist import callee
 
-_SCHEDULED = {"parallel", "vectorized", "unroll", "thread_binding", "launch_thread", "env_thread"}
+_SCHEDULED = {"parallel", "vectorized", "unroll", "launch_thread", "env_thread"}
+_COOPERATING = re.compile(r"tvm_storage_sync|tvm_thread_allreduce|tvm_warp_|tvm_\w*mma|ptx|cuda\.")
 _LOWERED = {"allocate", "allocate_const", "realize", "attr", "decl_buffer", "buffer_decl", "ramp", "Ramp"}
 _UNSCHEDULED = (
     "send it as it was before, with plain serial loops: the module that was given to the Schedule, "
@@ -17,19 +19,25 @@ def check_unscheduled(function: ast.FunctionDef, namespace: str) -> None:
     """Before the allow-list, which would name whatever a schedule happens to use first."""
     calls = [node for node in ast.walk(function) if isinstance(node, ast.Call)]
     calls.sort(key=lambda call: call.lineno)
+    is_bound = any(callee(call, namespace) == "thread_binding" for call in calls)
     for call in calls:
-        if (name := callee(call, namespace)) in _SCHEDULED:
+        if (name := callee(call, namespace)) and _COOPERATING.match(name):
+            raise needs_threads(
+                f"{namespace}.{name} is a barrier, or another step that threads take together", call.lineno
+            )
+        for scope in (keyword.value for keyword in call.keywords if is_bound and keyword.arg == "scope"):
+            if isinstance(scope, ast.Constant):
+                check_scope(str(scope.value), call.lineno)
+    # A kernel that is written by hand unrolls its short loops.
+    signs = _SCHEDULED - {"unroll"} if serial_notice(function, namespace) else _SCHEDULED
+    for call in calls:
+        if (name := callee(call, namespace)) in signs:
             raise BadInput(
                 f"{namespace}.{name} shows that the function is already scheduled; {_UNSCHEDULED}",
                 call.lineno,
             )
     for call in calls:
         name = callee(call, namespace)
-        if name == "func_attr" and _says_scheduled(call):
-            raise BadInput(
-                f"its attribute is_scheduled says that the function is already scheduled; {_UNSCHEDULED}",
-                call.lineno,
-            )
         if name in _LOWERED:
             raise BadInput(
                 f"{namespace}.{name} shows that the function is already lowered; send it with its blocks, "
@@ -42,6 +50,29 @@ def check_unscheduled(function: ast.FunctionDef, namespace: str) -> None:
                 f'`with {namespace}.block("name"):`, and bind them with {namespace}.axis.remap',
                 call.lineno,
             )
+
+
+def serial_notice(function: ast.FunctionDef, namespace: str) -> str | None:
+    """What to tell the sender of a function whose marks of a schedule are set aside."""
+    calls = [(callee(node, namespace), node) for node in ast.walk(function) if isinstance(node, ast.Call)]
+    marks = {
+        "its attribute is_scheduled": any(n == "func_attr" and _says_scheduled(call) for n, call in calls),
+        "its thread bindings": any(name == "thread_binding" for name, _ in calls),
+    }
+    found = " and ".join(mark for mark, is_there in marks.items() if is_there)
+    return f"it is read as the serial function that it means, without {found}" if found else None
+
+
+def check_scope(scope: str, line: int | None) -> None:
+    """Of a buffer in a function with thread bindings."""
+    if scope not in ("", "global", "local"):
+        raise needs_threads(f"it keeps a buffer in {scope[:40]} memory", line)
+
+
+def needs_threads(cause: str, line: int | None) -> BadInput:
+    return BadInput(
+        f"the function is already scheduled, and relies on its threads: {cause}; {_UNSCHEDULED}", line
+    )
 
 
 def _says_scheduled(call: ast.Call) -> bool:

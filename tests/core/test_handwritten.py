@@ -1,0 +1,217 @@
+"""Functions as people write them for stock TVM: lets, eager choices, thread bindings, views and sentinels."""
+
+import numpy as np
+import pytest
+import tvm
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tests.support.fenced import fenced
+from tests.support.results import hints_for, loaded, result_for
+from tests.support.samples import CPU, buffer, function, workload
+from tunery_core.errors import BadInput
+from tunery_core.gpus import catalogue_device
+from tunery_core.script.functions import functions_of
+
+A100 = catalogue_device("a100", emulated=True)
+DEVICES = pytest.mark.parametrize(
+    "device", [CPU, pytest.param(A100, marks=pytest.mark.thorough)], ids=["cpu", "a100"]
+)
+VECTORS = f"{buffer('x', (64,))}, {buffer('y', (64,))}"
+X = np.linspace(-1, 1, 64, dtype="float32")
+
+
+def block(statement, parameters=VECTORS, before="", extent=64, loop="range({})"):
+    body = statement.replace("\n", "\n        ")
+    head = f'{before}for i in {loop.format(extent)}:\n    with T.sblock("y"):'
+    return function(parameters, f"{head}\n        v = T.axis.spatial({extent}, i)\n        {body}")
+
+
+def run(script, device, *inputs, **shape):
+    y = np.zeros(len(inputs[0]), "float32")
+    result_for(script, device=device, **shape).build()(*inputs, y)
+    return y
+
+
+@pytest.mark.parametrize(
+    "spelling", ["T.Let(a * a + a, where={a: x[v] + x[0]})", "T.let(a, x[v] + x[0], a * a + a)"]
+)
+def test_a_let_has_the_key_of_its_value_written_out(spelling):
+    plain = "y[v] = (x[v] + x[0]) * (x[v] + x[0]) + (x[v] + x[0])"
+    assert workload(block(f"a = T.float32()\ny[v] = {spelling}")).key == workload(block(plain)).key
+
+
+@DEVICES
+def test_a_chain_of_lets_neither_doubles_nor_leaves_its_guard(device):
+    value, depth = "a0", 24
+    for n in range(depth):
+        inner = f"(a{n + 1} + a{n + 1}) * T.float32(0.25) + x[v + 1]" if n + 1 < depth else "x[v + 1]"
+        value = f"T.Let({value}, where={{a{n}: {inner}}})"
+    names = "".join(f"a{n} = T.float32()\n" for n in range(depth))
+    script = block(f"{names}y[v] = T.if_then_else(v < 63, {value}, x[v])")
+    assert len(workload(script).script) < 20_000
+    assert_allclose(run(script, device, fenced(X)), [*(2 * X[1:]), X[63]], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "where",
+    ["{a: __import__('os')}", "{x.__class__: 1}", "{**x}", "{a: 'op' + 'en'}", "{a: {a: 1}}", "{a: None}"],
+)
+def test_a_let_opens_no_way_past_the_allow_list(where):
+    with pytest.raises(BadInput, match="not allowed"):
+        workload(block(f"a = T.float32()\ny[v] = T.Let(a, where={where})"))
+
+
+CHOICES = {
+    "T.Select(v < 32, -x[v + 32], x[v - 32])": np.concatenate([-X[32:], X[:32]]),
+    "T.Select(v > 0 and x[v - 1] > 0, x[v], x[v] * x[v])": np.where(
+        np.roll(X, 1) * np.arange(64) > 0, X, X * X
+    ),
+    "T.Select(v == 63 or x[v + 1] > 0, x[v], x[v] * x[v])": np.where(np.append(X[1:], 1) > 0, X, X * X),
+}
+
+
+@DEVICES
+@pytest.mark.parametrize("choice", CHOICES)
+def test_an_arm_that_is_not_chosen_is_not_read(choice, device):
+    script = block(f"y[v] = {choice}")
+    for hint in {hint["rule"]: hint for hint in hints_for(script, device)}.values():
+        y = np.zeros(64, "float32")
+        result_for(script, hint, device).build()(fenced(X), y)
+        assert_array_equal(y, CHOICES[choice])
+
+
+def test_a_choice_guards_at_other_sizes_than_the_tuned_one_too():
+    arrays = 'x: T.Buffer(("n",), "float32"), y: T.Buffer((64,), "float32")'
+    script = block("y[v] = T.Select(v < n, x[v], T.float32(7))", arrays, before="n = T.int32()\n")
+    assert workload(script, n=64).key == workload(script, n=5).key
+    y = np.zeros(64, "float32")
+    result_for(script, n=64).build()(fenced(X[:5]), y)
+    assert_array_equal(y, [*X[:5], *[7] * 59])
+
+
+@DEVICES
+def test_a_choice_guards_an_index_from_data(device):
+    arrays = f"{buffer('at', (64,), 'int32')}, {VECTORS}"
+    at = np.arange(64, dtype="int32") % 5 - 1
+    y = run(block("y[v] = T.Select(at[v] >= 0, x[at[v]], T.float32(9))", arrays), device, at, X)
+    assert_array_equal(y, np.where(at >= 0, X[at], 9))
+
+
+BOUND = 'T.thread_binding({}, thread="blockIdx.x")'
+SCRATCH = 't = T.sblock_alloc_buffer((1,), "float32"{})\n'
+
+
+@pytest.mark.parametrize(
+    ("before", "loop", "notice"),
+    [
+        ('T.func_attr({"tirx.is_scheduled": True})\n', "range({})", "without its attribute is_scheduled"),
+        ('T.func_attr({"tir.is_scheduled": 1})\n', "T.unroll({})", "without its attribute is_scheduled"),
+        ("", BOUND, "without its thread bindings"),
+        ("", 'T.thread_binding(0, {}, "threadIdx.y")', "without its thread bindings"),
+    ],
+)
+def test_marks_of_independent_loops_leave_the_key_of_the_serial_function(before, loop, notice):
+    steps = "t[0] = x[v] + y[v]\ny[v] = t[0] * t[0]"
+    marked = block(steps, before=before + SCRATCH.format(', scope="local"'), loop=loop)
+    serial = block(steps, before=SCRATCH.format(""))
+    assert workload(marked).key == workload(serial).key
+    assert notice in functions_of(marked)[0].notice and functions_of(serial)[0].notice is None
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        (
+            block("t[0] = x[v]\ny[v] = t[0]", before=SCRATCH.format(', scope="shared.dyn"'), loop=BOUND),
+            "shared",
+        ),
+        (block('y[v] = x[v]\nT.tvm_storage_sync("shared")', loop=BOUND), "barrier"),
+        (block("y[v + 1] = y[v] + x[v]", extent=63, loop=BOUND), "reads what another writes to y"),
+        (block("y[0] = y[0] + x[v]", loop=BOUND), "reads what another writes to y"),
+        (block("y[0] = x[v]", loop=BOUND).replace("spatial", "reduce"), "share the reduction"),
+        (
+            function(
+                VECTORS,
+                SCRATCH.format(', scope="local"')
+                + f"for i in {BOUND.format(64)}:\n    t[0] = x[i]\n"
+                + f"for i in {BOUND.format(64)}:\n    y[i] = t[0]",
+            ),
+            "each keeps its own t",
+        ),
+    ],
+)
+def test_a_kernel_that_relies_on_its_threads_is_refused(script, cause):
+    with pytest.raises(BadInput, match=f"relies on its threads: .*{cause}") as refusal:
+        workload(script)
+    assert refusal.value.line
+
+
+def with_offset(offset):
+    before = f'off = T.int64()\nx = T.match_buffer(h, (64,), "float32", elem_offset={offset})\n'
+    return block("y[v] = x[v] * x[v]", f"h: T.handle, {buffer('y', (64,))}", before)
+
+
+def test_a_symbolic_offset_is_no_part_of_the_key_and_a_fixed_one_is_refused():
+    assert workload(with_offset("off")).key == workload(block("y[v] = x[v] * x[v]")).key
+    with pytest.raises(BadInput, match="fixed offset"):
+        workload(with_offset(4))
+
+
+@DEVICES
+def test_a_view_is_read_and_written_at_its_own_place(device, tmp_path):
+    result = result_for(with_offset("off"), device=device)
+    for kernel in [result.build(), *([loaded(result.save(tmp_path))] if device is CPU else [])]:
+        memory = tvm.runtime.tensor(np.arange(200, dtype="float32"))
+        x, y, shared = (memory._create_view((64,), "float32", 4 * start) for start in (3, 101, 40))
+        kernel(x, y)
+        assert_array_equal(memory.numpy(), [*range(101), *np.arange(3, 67) ** 2, *range(165, 200)])
+        with pytest.raises((BadInput, ValueError), match="shares memory"):
+            kernel(x, shared)
+
+
+@DEVICES
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "if keep[v] != -1:\n    y[v - 1] = x[v]",
+        "if keep[v] != -1:\n    y[v - 1] = y[v - 1] + x[v]",
+        "y[T.if_then_else(keep[v] != -1 and v == 0, -1, T.max(v - 1, 0))] = x[v]",
+    ],
+)
+def test_a_store_that_only_data_keeps_inside_is_checked_as_it_runs(statement, device):
+    kernel = result_for(
+        block(statement, f"{buffer('keep', (64,), 'int32')}, {VECTORS}"), device=device
+    ).build()
+    keep, y = np.arange(64, dtype="int32") - 1, fenced(np.zeros(64, "float32"))
+    kernel(keep, X, y)
+    assert_array_equal(y, [*X[1:], 0])
+    with pytest.raises(
+        BadInput, match=r"argument 0 \(keep\) gives .* out of bounds for axis 0 of argument 2"
+    ):
+        kernel(keep + 1, X, y)
+
+
+def test_a_scratch_array_of_one_element_is_read_as_that_element():
+    before = SCRATCH.format("") + "t[0] = x[3]\n"
+    assert_array_equal(run(block("y[v] = x[v] * t[v]", before=before), CPU, X), X * X[3])
+    with pytest.raises(BadInput, match=r"t is .* out of bounds"):
+        workload(block("t[v] = x[v]\ny[v] = t[v]", before=before))
+
+
+@pytest.mark.parametrize(
+    "spelling", ['assert mode == 0, ("RuntimeError", ["No (other) mode."])', 'T.Assert(mode == 0, "No.")']
+)
+def test_an_assertion_is_tested_before_each_call(spelling):
+    kernel = result_for(block("y[v] = x[v]", f"{VECTORS}, mode: T.int32", f"{spelling}\n")).build()
+    y = np.zeros(64, "float32")
+    with pytest.raises(
+        BadInput, match=r"argument 2 \(mode\) gives a value that the function asserts against"
+    ):
+        kernel(X, y, 1)
+    kernel(X, y, 0)
+    assert_array_equal(y, X)
+
+
+def test_an_assertion_on_data_is_refused():
+    with pytest.raises(BadInput, match="only sizes and integer parameters"):
+        workload(block("y[v] = x[v]", before="assert x[0] > 0\n"))
