@@ -30,9 +30,7 @@ from tunery_core.wire import Workload
 def read(source: Prepared, shape: Mapping[str, int], spare_names: bool = False) -> tuple[Workload, Sizes]:
     """`spare_names` lets `shape` name dimensions that this function lacks."""
     with _senders_lines(source):
-        func = without_let_expressions(parse(source.text, source.namespace))
-        _check_data_flow(func)
-        check_assertions(func)
+        func = _parsed(source)
         variables = symbols(func)
         names = tuple(symbol.name for symbol in variables)
         if spare_names:
@@ -42,11 +40,31 @@ def read(source: Prepared, shape: Mapping[str, int], spare_names: bool = False) 
         _check_extents(func, values)
         check_threads(func, values)
         check_bounds(guarded(func, values), values)
+    return _workload(source, func), sizes
+
+
+def workload_of(source: Prepared) -> Workload:
+    """For a lookup of every size. Only `read` shows that the function is valid at one."""
+    with _senders_lines(source):
+        func = _parsed(source)
+    return _workload(source, func)
+
+
+def _parsed(source: Prepared) -> PrimFunc:
+    func = without_let_expressions(parse(source.text, source.namespace))
+    _check_data_flow(func)
+    check_assertions(func)
+    return func
+
+
+def _workload(source: Prepared, func: PrimFunc) -> Workload:
+    with _senders_lines(source):
         script = canonical_script(func)
     # The parser folds what the printer uncovers, such as a named constant, so print what it makes of it.
     with _senders_lines(None):
         script = canonical_script(parse(script))
-    return Workload(key=workload_key(script), name=source.name, symbols=names, script=script), sizes
+    names = tuple(symbol.name for symbol in symbols(func))
+    return Workload(key=workload_key(script), name=source.name, symbols=names, script=script)
 
 
 def check_sizes(func: PrimFunc, sizes: Mapping[Var, int]) -> None:
