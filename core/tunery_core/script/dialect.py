@@ -21,6 +21,8 @@ _DECLARATIONS = {"match_buffer", "alloc_buffer", "sblock_alloc_buffer", "var", "
 
 def modernize(function: ast.FunctionDef, namespace: str) -> None:
     constants = _constant_buffers(function, namespace)
+    for block in (node for node in ast.walk(function) if isinstance(node, ast.With)):
+        _drop_declarations_for_regions(block, namespace)
     _Modernizer(function, namespace).visit(function)
     function.returns = None
     function.decorator_list = [ast.parse(f"{namespace}.prim_func(s_tir=True)", mode="eval").body]
@@ -28,6 +30,19 @@ def modernize(function: ast.FunctionDef, namespace: str) -> None:
     if constants:
         attribute = ast.parse(f"{namespace}.func_attr({{'layout_free_buffers': {constants}}})").body[0]
         function.body.insert(0, ast.copy_location(attribute, function))
+
+
+def _drop_declarations_for_regions(block: ast.With, namespace: str) -> None:
+    """Where `T.reads` names what the block itself defines, TVM prints a declaration that it can't read back."""
+    calls = [callee(s.value, namespace) if isinstance(s, ast.Expr | ast.Assign) else None for s in block.body]
+    last = max((at for at, name in enumerate(calls) if name in ("reads", "writes")), default=0)
+    later = {name for s in block.body[last:] for node in ast.walk(s) for name in _assigned_name(node)}
+    for at, statement in enumerate(block.body[:last]):
+        declared = (
+            _assigned_name(statement) if calls[at] == "Buffer" else declared_symbols(statement, namespace)
+        )
+        if declared and later.issuperset(declared):
+            block.body[at] = ast.copy_location(ast.Pass(), statement)
 
 
 def _allocate_in_block(body: list[ast.stmt]) -> None:

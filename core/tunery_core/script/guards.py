@@ -71,7 +71,7 @@ class _Apart:
 
 
 def _with_lazy_choices(func: PrimFunc, sizes: Mapping[Var, int]) -> PrimFunc:
-    """TVM works out all of a `T.Select`, an `and` or an `or`. That stays so where it is safe at every size."""
+    """TVM works out all of a `T.Select`, an `and` or an `or`. That stays where it is safe at any size."""
     if not loads([operands(choice)[1:] for choice in find(func.body, _CHOICES)]):
         return func
     apart, flow, widen = _Apart(func.body), DataFlow(func, sizes), Widener()

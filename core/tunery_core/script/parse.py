@@ -4,10 +4,12 @@ import re
 from typing import Any, Self, TypeVar
 
 import tvm
+from tvm import ir, s_tir, tirx
 from tvm.script.parser import tirx as tvmscript
 
 from tunery_core.errors import BadInput
-from tunery_core.nodes import PrimFunc
+from tunery_core.ir import rewritten, sources
+from tunery_core.nodes import PrimFunc, Stmt
 from tunery_core.script.keys import workload_key
 from tunery_core.script.screen import screen
 from tunery_core.wire import Result
@@ -31,7 +33,25 @@ class _Namespace:
 
 
 def scheduled_script(func: PrimFunc) -> str:
+    func = rewritten(func, s_tir.SBlock, _with_printable_regions)
     return str(func.with_attr("global_symbol", "main").script())
+
+
+def _with_printable_regions(block: Stmt) -> Stmt:
+    """TVM infers regions in terms of the block's own scratch arrays, and can't parse those back."""
+    own, regions = set(block.alloc_buffers), [*block.reads, *block.writes]
+    if not own or own.isdisjoint(sources([list(part.region) for part in regions])):
+        return block
+
+    def widened(part: Any) -> Any:
+        spans = zip(part.region, part.source.shape, strict=True)
+        return tirx.BufferRegion(
+            part.source, [ir.Range(n) if own & sources(span) else span for span, n in spans]
+        )
+
+    reads, writes = list(map(widened, block.reads)), list(map(widened, block.writes))
+    rest = block.init, block.alloc_buffers, block.match_buffers, block.annotations
+    return s_tir.SBlock(block.iter_vars, reads, writes, block.name_hint, block.body, *rest)
 
 
 def scheduled_function(result: Result) -> PrimFunc:
