@@ -11,8 +11,6 @@ from tvm import tirx
 from tvm.s_tir import Schedule
 
 from tunery_core.devices import Device
-from tunery_core.evaluate import Undecidable, size_of
-from tunery_core.extremes import with_nan_in_argmaxes
 from tunery_core.ir import (
     accesses,
     constant,
@@ -23,17 +21,17 @@ from tunery_core.ir import (
     rewrite,
     scalars,
     sequence,
-    statements,
     substitute,
 )
-from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
+from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.dependence import independent_loops
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.analysis.operation import remembered
+from tunery_rules.analysis.updates.update import count_of
 from tunery_rules.cuda import cost
 from tunery_rules.cuda.hints import Threads
 from tunery_rules.hints import Hint, Rule, schedule_of
-from tunery_rules.passes.compaction import without_blocks
+from tunery_rules.passes.compaction import plain_nests
 from tunery_rules.writing.code import Code, function_of, product, unravel
 
 # The driver sets aside a thread's local memory for every thread that the card can hold.
@@ -61,10 +59,7 @@ def schedule(analysis: Analysis, device: Device, hint: GeneralHint) -> Schedule:
 
 def _nest_seconds(nest: Stmt, analysis: Analysis, device: Device, thread: int) -> float:
     def count(extents: Iterator[Expr]) -> int:
-        try:
-            return math.prod(size_of(extent, analysis.sizes) for extent in extents)
-        except Undecidable:
-            return 1024
+        return count_of(list(extents), analysis.sizes)
 
     threads = max(1, count(loop.extent for loop in _threaded_loops(nest)))
     each = max(1, sum(count(loop.extent for loop in access.loops) for access in accesses(nest)) // threads)
@@ -132,15 +127,6 @@ def _threaded_loops(nest: Stmt) -> list[Stmt]:
 @remembered
 def _nests(analysis: Analysis) -> list[Stmt]:
     return plain_nests(analysis.func)
-
-
-def plain_nests(func: PrimFunc) -> list[Stmt]:
-    """Its loops, without blocks. Each can be a kernel."""
-    body = without_blocks(with_nan_in_argmaxes(func)).body
-    parts = [s for s in statements(body) if not isinstance(s, tirx.AllocBuffer | tirx.Evaluate)]
-    # A named value can't outlive its kernel.
-    first = next((position for position, s in enumerate(parts) if isinstance(s, tirx.Bind)), len(parts))
-    return parts[:first] + [sequence(parts[first:])] * (first < len(parts))
 
 
 RULE = Rule("cuda_general", "cuda", GeneralHint, propose, estimate, schedule)

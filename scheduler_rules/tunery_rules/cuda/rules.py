@@ -5,14 +5,15 @@ from dataclasses import asdict
 
 from tunery_core.devices import Device
 from tunery_core.nodes import PrimFunc
-from tunery_rules.cuda.general import nest_kernel, plain_nests
+from tunery_rules.cuda.general import nest_kernel
 from tunery_rules.cuda.stages import groups_of
 from tunery_rules.hints import FACTS, RuleSet
+from tunery_rules.passes.compaction import plain_nests
 from tunery_rules.passes.fragments import infer_fragments
 from tunery_rules.passes.permuted_layout import check_annotations
 from tunery_rules.writing.code import function_of
 
-_UNFUSED = "mma", "wmma", "contraction", "reduction", "transpose", "elementwise"
+_UNFUSED = "mma", "wmma", "contraction", "reduction", "transpose", "elementwise", "update"
 
 
 def _checked(func: PrimFunc, device: Device) -> PrimFunc:

@@ -49,7 +49,7 @@ def along(code: Code, length: Expr | int, width: int) -> Iterator[Expr]:
 def copy_row(code: Code, value: Expr, place: Var, length: Expr, width: int, to: Var, at: Expr) -> None:
     """`to[at + place] = value` for each place; where the length is known, without a test in any vector."""
     known = constant(length)
-    for first, last, formula in _stretches(value, place, known) if known else [(0, length, value)]:
+    for first, last, formula in stretches(value, place, known) if known else [(0, length, value)]:
         for start, lanes in pieces(code, last - first, width):
             lane_of = _without_strides(code, formula, place, first + start, lanes)
             with code.vectorized(lanes) as lane:
@@ -75,7 +75,7 @@ def transpose(code: Code, square: Var, side: int) -> None:
                 code.store(square, row(square, number), tirx.Shuffle(both, picks))
 
 
-def _stretches(value: Expr, place: Var, length: int) -> Iterator[tuple[int, int, Expr]]:
+def stretches(value: Expr, place: Var, length: int) -> Iterator[tuple[int, int, Expr]]:
     """Cuts the row wherever a test of the place alone changes, and decides those tests."""
     analyzer = sym.Analyzer()
     tests = (test for test in find(value, _INEQUALITIES) if not loads(test) and "int" in dtype_of(test.a))

@@ -1,0 +1,1 @@
+"""Scatters, updates in place, stores under a condition and segment sums. `update.py` is the way in."""

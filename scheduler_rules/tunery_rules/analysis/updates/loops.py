@@ -1,0 +1,324 @@
+"""Respells a nest of plain loops so that each axis of what it writes has a loop of its own, at the top."""
+
+import math
+from collections.abc import Sequence
+
+from tvm import ir, sym, tirx
+
+from tunery_core.ir import (
+    conjuncts,
+    constant,
+    dtype_of,
+    find,
+    is_constant,
+    is_float,
+    loads,
+    rewrite,
+    same,
+    scalars,
+    sequence,
+    sources,
+    statements,
+    substitute,
+)
+from tunery_core.nodes import Expr, Stmt, Var
+from tunery_rules.analysis.operation import distinct
+from tunery_rules.analysis.updates.polynomials import distance, term_of, without_casts
+from tunery_rules.analysis.updates.separation import defined_in, is_independent, uses_of
+
+_DIVISIONS = (tirx.FloorDiv, tirx.FloorMod)
+_MOST_INLINED_NODES = 200
+
+
+def serial(var: Var, extent: Expr, body: Stmt) -> Stmt:
+    return tirx.For(var, 0, extent, tirx.ForKind.SERIAL, body)
+
+
+def within(loops: Sequence[Stmt], body: Stmt) -> Stmt:
+    for loop in reversed(loops):
+        body = serial(loop.loop_var, loop.extent, body)
+    return body
+
+
+def stored_in(stmt: Stmt) -> set[Var]:
+    return {store.buffer for store in find(stmt, tirx.BufferStore)}
+
+
+def allocated_in(stmt: Stmt) -> set[Var]:
+    return {allocation.buffer for allocation in find(stmt, tirx.AllocBuffer)}
+
+
+def outer_loops(nest: Stmt) -> tuple[list[Stmt], Stmt]:
+    """The loops at its top whose lengths sizes alone decide, and what is inside them."""
+    local, loops = defined_in(nest), []
+    while isinstance(nest, tirx.For) and _is_fixed(nest, local):
+        loops.append(nest)
+        nest = nest.body
+    return loops, nest
+
+
+def reshaped(nest: Stmt) -> Stmt:
+    """It computes the same, and each element in the same order. Its outer loops count from 0, in int32."""
+    nest = _with_inlined_indices(rewrite(nest, tirx.SeqStmt, _with_named_scalars))
+    local = defined_in(nest)
+    nest = rewrite(nest, tirx.For, lambda loop: _from_zero(loop) if _is_fixed(loop, local) else loop)
+    nest = _with_simple_quotients(nest)
+    while (changed := _hoisted(nest)) is not None:
+        nest = changed
+    for change in (_merged, _without_spare_steps, _split):
+        while (changed := change(nest)) is not None:
+            nest = changed
+    return _with_simple_quotients(nest)
+
+
+def _is_fixed(loop: Stmt, local: set[Var]) -> bool:
+    return not loads([loop.min, loop.extent]) and local.isdisjoint(scalars([loop.min, loop.extent]))
+
+
+def _from_zero(loop: Stmt) -> Stmt:
+    var = tirx.Var(loop.loop_var.name, "int32")
+    value = loop.min + var.astype(dtype_of(loop.loop_var))
+    return serial(var, loop.extent.astype("int32"), substitute(loop.body, {loop.loop_var: value}))
+
+
+def _with_named_scalars(steps: Stmt) -> Stmt:
+    """A variable that only straight-line code assigns becomes a name for each of its values."""
+    parts = statements(steps)
+    arrays = (part.buffer for part in parts if isinstance(part, tirx.AllocBuffer))
+    cells = {array for array in arrays if constant(math.prod(array.shape)) == 1}
+    cells -= {b for part in parts if not isinstance(part, tirx.BufferStore) for b in stored_in(part)}
+    names: dict[Var, Var] = {}
+    found = []
+    for part in (rewrite(part, ir.TensorLoad, lambda x: names.get(x.source, x)) for part in parts):
+        if isinstance(part, tirx.BufferStore) and part.buffer in cells:
+            names[part.buffer] = tirx.Var(part.buffer.name, dtype_of(part.buffer))
+            found.append(tirx.Bind(names[part.buffer], part.value))
+        elif not (isinstance(part, tirx.AllocBuffer) and part.buffer in cells):
+            found.append(part)
+    return sequence(parts if cells & sources(found) else found)
+
+
+def _with_inlined_indices(nest: Stmt) -> Stmt:
+    """Without the names of integers and of plain loads, where nothing in the nest changes their values."""
+    written, values, kept = stored_in(nest), dict[Var, Expr](), set[Var]()
+    for bind in find(nest, tirx.Bind):
+        value = substitute(bind.value, values)
+        cheap = isinstance(value, ir.TensorLoad) or not is_float(dtype_of(value))
+        fixed = written.isdisjoint(sources(value)) and kept.isdisjoint(scalars(value))
+        if cheap and fixed and len(find(value, ir.Expr)) <= _MOST_INLINED_NODES:
+            values[bind.var] = value
+        else:
+            kept.add(bind.var)
+
+    def without_them(steps: Stmt) -> Stmt:
+        return sequence([s for s in statements(steps) if not (isinstance(s, tirx.Bind) and s.var in values)])
+
+    return substitute(rewrite(nest, tirx.SeqStmt, without_them), values)
+
+
+def _with_simple_quotients(nest: Stmt) -> Stmt:
+    """TOPI's scatters work out a flat index, and divide it again."""
+    analyzer, local = sym.Analyzer(), defined_in(nest)
+    fixed = [loop for loop in find(nest, tirx.For) if _is_fixed(loop, local)]
+    for loop in fixed:
+        analyzer.bind(loop.loop_var, ir.Range(0, max(2, constant(loop.extent) or 2**31 - 1)))
+    variables = {loop.loop_var for loop in fixed}
+
+    def simple(division: Expr) -> Expr:
+        bare = rewrite(division.a, ir.TensorLoad, lambda load: tirx.const(1, dtype_of(load)))
+        plain = isinstance(division.b, tirx.IntImm) and variables.intersection(scalars(bare))
+        if not plain or any(dtype_of(x) not in ("int32", "int64") for x in (division, *loads(division))):
+            return division
+        shorter = analyzer.simplify(division)
+        return shorter if len(find(shorter, _DIVISIONS)) < len(find(division, _DIVISIONS)) else division
+
+    return rewrite(nest, _DIVISIONS, simple)
+
+
+def _hoisted(nest: Stmt) -> Stmt | None:
+    """Inner loops of one length that hold every store become one outer loop."""
+    (loops, body), local, written = outer_loops(nest), defined_in(nest), stored_in(nest)
+    inner = [loop for loop in reversed(find(body, tirx.For)) if _is_fixed(loop, local)]
+    for extent in distinct([loop.extent for loop in inner]):
+        var, taken = tirx.Var("column", "int32"), list[Stmt]()
+        if (rest := _without_loops(body, var, extent, written, taken)) is None:
+            continue
+        whole = within(loops, loop := serial(var, extent, rest))
+        private = allocated_in(sequence(taken))
+        keeps_order = len(taken) == 1 and len(find(body, tirx.For)) == len(find(taken, tirx.For))
+        if keeps_order and private == allocated_in(body):
+            return whole
+        if is_independent(loop, whole, uses_of(whole, private)):
+            return whole
+    return None
+
+
+def _without_loops(stmt: Stmt, var: Var, extent: Expr, written: set[Var], taken: list[Stmt]) -> Stmt | None:
+    """None if something outside those loops writes, or reads what is written."""
+    if isinstance(stmt, tirx.For) and is_constant(stmt.min, 0) and same(stmt.extent, extent):
+        taken.append(stmt)
+        return substitute(stmt.body, {stmt.loop_var: var.astype(dtype_of(stmt.loop_var))})
+    if isinstance(stmt, tirx.BufferStore) or not written.isdisjoint(sources(heads_of(stmt))):
+        return None
+    inner = [_without_loops(part, var, extent, written, taken) for part in bodies_of(stmt)]
+    return None if any(part is None for part in inner) else with_bodies(stmt, inner)
+
+
+def heads_of(stmt: Stmt) -> list[Expr]:
+    """What a statement other than a store works out itself."""
+    if isinstance(stmt, tirx.For):
+        return [stmt.min, stmt.extent]
+    if isinstance(stmt, tirx.IfThenElse):
+        return [stmt.condition]
+    return [stmt.value] if isinstance(stmt, tirx.Bind) else []
+
+
+def bodies_of(stmt: Stmt) -> list[Stmt]:
+    if isinstance(stmt, tirx.IfThenElse):
+        return [part for part in (stmt.then_case, stmt.else_case) if part is not None]
+    return (
+        list(stmt.seq)
+        if isinstance(stmt, tirx.SeqStmt)
+        else [stmt.body]
+        if isinstance(stmt, tirx.For)
+        else []
+    )
+
+
+def with_bodies(stmt: Stmt, bodies: Sequence[Stmt]) -> Stmt:
+    if isinstance(stmt, tirx.IfThenElse):
+        return tirx.IfThenElse(stmt.condition, bodies[0], bodies[1] if len(bodies) > 1 else None)
+    if isinstance(stmt, tirx.For):
+        return tirx.For(stmt.loop_var, stmt.min, stmt.extent, tirx.ForKind.SERIAL, bodies[0])
+    return sequence([part for body in bodies for part in statements(body)]) if bodies else stmt
+
+
+def _merged(nest: Stmt) -> Stmt | None:
+    """Two loops that are used only as `block * threads + thread` become one."""
+    loops, body = outer_loops(nest)
+    for at in range(len(loops) - 1):
+        outer, inner = loops[at : at + 2]
+        var, pair = tirx.Var(outer.loop_var.name, "int32"), {outer.loop_var, inner.loop_var}
+        flat = outer.loop_var * inner.extent + inner.loop_var
+
+        def whole(total: Expr, var: Var = var, flat: Expr = flat) -> Expr:
+            is_index = dtype_of(total) in ("int32", "int64")
+            return var.astype(dtype_of(total)) if is_index and distance(total, flat) == 0 else total
+
+        rest = rewrite(body, tirx.Add, whole)
+        if constant(inner.extent) and pair.isdisjoint(used := set(scalars(rest))) and var in used:
+            return within(loops[:at], serial(var, outer.extent * inner.extent, within(loops[at + 2 :], rest)))
+    return None
+
+
+def _without_spare_steps(nest: Stmt) -> Stmt | None:
+    """A test `i < n` around everything becomes the end of the loop."""
+    (loops, body), local = outer_loops(nest), defined_in(nest)
+    if not isinstance(body, tirx.IfThenElse) or body.else_case is not None:
+        return None
+    for test in (tests := conjuncts(body.condition)):
+        if not isinstance(test, tirx.LT) or loads(test) or not local.isdisjoint(scalars(test.b)):
+            continue
+        for at, loop in enumerate(loops):
+            if without_casts(test.a).same_as(loop.loop_var):
+                end, reach = test.b.astype("int32"), loop.extent.astype(dtype_of(test.b))
+                if not _covers(loop.extent, end):
+                    end = tirx.max(tirx.min(reach, test.b), 0).astype("int32")
+                others = [other for other in tests if not other.same_as(test)]
+                rest = tirx.IfThenElse(tirx.all(*others), body.then_case, None) if others else body.then_case
+                return within(loops[:at], serial(loop.loop_var, end, within(loops[at + 1 :], rest)))
+    return None
+
+
+def _covers(extent: Expr, end: Expr) -> bool:
+    plain = (rewrite(side, tirx.Cast, _narrowed) for side in (extent, end))
+    return distance(extent, end) == 0 or bool(sym.Analyzer().can_prove(tirx.GE(*plain)))
+
+
+def _narrowed(cast: Expr) -> Expr:
+    """A cast of arithmetic, as arithmetic on casts."""
+    value = cast.value
+    if not isinstance(value, (tirx.Add, tirx.Sub, tirx.Mul, *_DIVISIONS)) or dtype_of(cast) != "int32":
+        return cast
+    sides = (side.astype("int32") for side in (value.a, value.b))
+    return type(value)(*(_narrowed(side) if isinstance(side, tirx.Cast) else side for side in sides))
+
+
+def _split(nest: Stmt) -> Stmt | None:
+    """A loop whose quotient and remainder choose where a store goes becomes two."""
+    (loops, body), local = outer_loops(nest), defined_in(nest)
+    divisions = find([list(store.indices) for store in find(body, tirx.BufferStore)], _DIVISIONS)
+    for at, loop in enumerate(loops):
+        own = (x.b for x in divisions if without_casts(x.a).same_as(loop.loop_var))
+        divisors = [term_of(x) for x in own if not loads(x) and local.isdisjoint(scalars(x))]
+        # The largest comes first, since what is left of the others then divides a remainder.
+        for part in sorted(divisors, key=lambda term: (-term.factors.total(), -term.scale)):
+            count = term_of(loop.extent).over(part)
+            plain = all(isinstance(factor, Var) for factor in part.parts) and part.scale > 0
+            if count is not None and plain and not is_constant(part.expr, 1):
+                outer, inner = (tirx.Var(loop.loop_var.name, "int32") for _ in range(2))
+                rest = within(loops[at + 1 :], _in_two(body, loop.loop_var, outer, inner, part.expr))
+                if is_constant(count.expr, 1):
+                    return within(
+                        loops[:at], serial(inner, part.expr, substitute(rest, {outer: tirx.const(0)}))
+                    )
+                return within(loops[:at], serial(outer, count.expr, serial(inner, part.expr, rest)))
+    return None
+
+
+def _in_two(body: Stmt, var: Var, outer: Var, inner: Var, length: Expr) -> Stmt:
+    """With `outer * length + inner` for the variable."""
+
+    def divided(division: Expr) -> Expr:
+        if not without_casts(division.a).same_as(var) or loads(division.b):
+            return division
+        times = term_of(length).over(divisor := term_of(division.b))
+        if times is None or divisor.scale < 0:
+            return division
+        is_whole, by = is_constant(times.expr, 1), divisor.expr
+        if isinstance(division, tirx.FloorMod):
+            return (inner if is_whole else inner % by).astype(dtype_of(division))
+        return (outer if is_whole else outer * times.expr + inner // by).astype(dtype_of(division))
+
+    return substitute(rewrite(body, _DIVISIONS, divided), {var: outer * length + inner})
+
+
+def distributed(nest: Stmt) -> list[Stmt]:
+    """A nest for each buffer that it writes, in an order that keeps the result; or none."""
+    written = list(dict.fromkeys(store.buffer for store in find(nest, tirx.BufferStore)))
+    if len(written) < 2 or allocated_in(nest):
+        return []
+    slices = {buffer: _slice(nest, buffer, set()) for buffer in written}
+    needs = {buffer: sources(slices[buffer]).intersection(written) - {buffer} for buffer in written}
+    order = sorted(written, key=lambda buffer: -len(needs[buffer]))
+    for at, buffer in enumerate(order):
+        if not all(x in set(order[at:]) and _is_read_before_written(nest, x) for x in needs[buffer]):
+            return []
+    return [slices[buffer] for buffer in order]
+
+
+def _slice(stmt: Stmt, buffer: Var, needed: set[Var]) -> Stmt:
+    """Its stores to the buffer, and the names that they need. It goes backwards, and adds to `needed`."""
+    if isinstance(stmt, tirx.Bind) and stmt.var in needed:
+        needed.update(scalars(stmt.value))
+        return stmt
+    if buffer not in stored_in(stmt):
+        return tirx.Evaluate(0)
+    inner = [_slice(part, buffer, needed) for part in reversed(bodies_of(stmt))][::-1]
+    needed.update(scalars(heads_of(stmt) if inner else stmt))
+    is_sequence = isinstance(stmt, tirx.SeqStmt)
+    if isinstance(inner[-1] if inner else None, tirx.Evaluate) and isinstance(stmt, tirx.IfThenElse):
+        inner.pop()
+    return with_bodies(
+        stmt, [part for part in inner if not (is_sequence and isinstance(part, tirx.Evaluate))]
+    )
+
+
+def _is_read_before_written(nest: Stmt, buffer: Var) -> bool:
+    """Does every load of it see the value from before the nest?"""
+    (loops, body), uses = outer_loops(nest), {buffer: uses_of(nest, ())[buffer]}
+    nodes = find(body, (ir.TensorLoad, tirx.BufferStore))
+    own = [x for x in nodes if buffer.same_as(x.source if isinstance(x, ir.TensorLoad) else x.buffer)]
+    stores = [isinstance(node, tirx.BufferStore) for node in own]
+    repeated = any(buffer in stored_in(loop) for loop in find(body, tirx.For))
+    return stores == sorted(stores) and not repeated and all(is_independent(x, nest, uses) for x in loops)

@@ -1,0 +1,293 @@
+"""Recognises a nest that updates buffers: by a scatter, in place, under a condition, or over segments."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+from tvm import ir, tirx
+
+from tunery_core.evaluate import Undecidable, size_of
+from tunery_core.ir import (
+    Access,
+    accesses,
+    constant,
+    dtype_of,
+    find,
+    loads,
+    rewrite,
+    same,
+    scalars,
+    sequence,
+    sources,
+    statements,
+    substitute,
+    top_level,
+)
+from tunery_core.nodes import Expr, Stmt, Var
+from tunery_rules.analysis.function import Analysis
+from tunery_rules.analysis.operation import distinct, remembered
+from tunery_rules.analysis.updates.loops import (
+    allocated_in,
+    distributed,
+    heads_of,
+    outer_loops,
+    reshaped,
+    stored_in,
+    within,
+)
+from tunery_rules.analysis.updates.polynomials import step_of
+from tunery_rules.analysis.updates.separation import defined_in, is_independent, uses_of
+from tunery_rules.passes.compaction import plain_nests
+
+# What an estimate takes for the length of a loop that data decides.
+SEGMENT_STEPS = 32
+# Neighbouring iterations are at most so many elements apart, as in RoPE's pairs.
+WIDEST_STEP = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    """For each point of the `loops`: if the `guards` hold, which are tested in turn, the `body` runs.
+
+    Iterations may run in any order, unless they differ only in the `ordered` loops and have the same `key`.
+    """
+
+    # Of these only the variables and the extents count. They start from 0.
+    loops: tuple[Stmt, ...]
+    guards: tuple[Expr, ...]
+    body: Stmt
+    ordered: tuple[Stmt, ...] = ()
+    # Indices of what is written, each with its axis's extent. Nothing in the nest changes them or the guards.
+    key: tuple[tuple[Expr, Expr], ...] = ()
+    # Of the iterations that share a key, the last one leaves nothing of the others.
+    overwrites: bool = False
+
+    @property
+    def independent(self) -> list[Stmt]:
+        return [loop for loop in self.loops if not any(loop.same_as(other) for other in self.ordered)]
+
+    @property
+    def batch(self) -> list[Stmt]:
+        """The independent loops on which the key or the guards depend."""
+        used = set(scalars([*self.guards, *(index for index, _ in self.key)]))
+        return [loop for loop in self.independent if loop.loop_var in used]
+
+    @property
+    def guarded(self) -> Stmt:
+        return under(self.guards, self.body)
+
+    @functools.cached_property
+    def columns(self) -> Stmt | None:
+        """The independent loop along which memory is contiguous."""
+        inner = find(self.body, tirx.For)
+        found = [a for a in accesses(self.guarded) if a.indices and a.buffer not in allocated_in(self.body)]
+        in_turn = {loop.loop_var for loop in (*self.ordered, *inner)}
+        for loop in reversed(self.independent):
+            var = loop.loop_var
+            steps = (step_of(a.indices[-1], var) or 0 for a in found if a.value is not None)
+            across = (a.indices[-1] for a in found if var in set(scalars(list(a.indices[:-1]))))
+            if var in set(scalars([heads_of(x) for x in inner])) or in_turn.intersection(
+                scalars(list(across))
+            ):
+                continue
+            if any(0 < step <= WIDEST_STEP for step in steps):
+                return loop
+        return None
+
+    @functools.cached_property
+    def serial(self) -> "Update":
+        """With its ordered loops inside the body."""
+        if not self.ordered:
+            return self
+        return Update(
+            tuple(self.independent), (), _with_accumulators(within(self.ordered, self.guarded), self)
+        )
+
+
+def under(guards: tuple[Expr, ...], body: Stmt) -> Stmt:
+    for guard in reversed(guards):
+        body = tirx.IfThenElse(guard, body, None)
+    return body
+
+
+def count_of(extents: list[Expr], sizes: dict[Var, int]) -> int:
+    """The steps of nested loops, for an estimate."""
+
+    def steps(extent: Expr) -> int:
+        try:
+            return max(1, size_of(extent, sizes))
+        except Undecidable:
+            return SEGMENT_STEPS
+
+    return math.prod(map(steps, extents))
+
+
+@remembered
+def updates_of(analysis: Analysis) -> list[Update] | str:
+    """What the function does, in turn; or why it is none of these kinds."""
+    if not analysis.no_normal_form and all(block.irregular is None for block in analysis.blocks):
+        return "no block scatters, stores under a condition, updates several places or sums a segment"
+    if analysis.no_normal_form and sum(bool(stored_in(nest)) for nest in top_level(analysis.func)) > 1:
+        return "it takes one loop nest at a time"
+    found = []
+    for nest in map(reshaped, plain_nests(analysis.func)):
+        whole = _update_of(nest)
+        if isinstance(whole, str) or (whole.ordered and not whole.key and not whole.overwrites):
+            parts = [_update_of(reshaped(part)) for part in distributed(nest)]
+            if (own := [part for part in parts if isinstance(part, Update)]) and len(own) == len(parts):
+                found += own
+                continue
+        if isinstance(whole, str):
+            return whole
+        found.append(whole)
+    return [update if update.key or update.overwrites else update.serial for update in found]
+
+
+def _update_of(nest: Stmt) -> Update | str:
+    nest = _with_scalars(nest)
+    (loops, body), private = outer_loops(nest), allocated_in(nest)
+    if arrays := [buffer for buffer in private if constant(math.prod(buffer.shape)) != 1]:
+        return f"each iteration has an array of its own, {min(array.name for array in arrays)}"
+    local, written = defined_in(nest), stored_in(nest)
+    if any(not loads(heads_of(loop)) for loop in find(body, tirx.For)):
+        return "a loop inside an iteration is neither a segment, whose ends data gives, nor independent"
+    if not written.isdisjoint(sources([heads_of(loop) for loop in find(body, tirx.For)])):
+        return "it changes the ends of one of its own loops"
+    guards: list[Expr] = []
+    while (guard := _guard_of(body)) is not None and written.isdisjoint(sources(guard)):
+        guards.append(guard)
+        body = sequence([part.then_case for part in statements(body)])
+    uses = uses_of(nest, private)
+    ordered = [loop for loop in loops if not is_independent(loop, nest, uses)]
+    update = Update(tuple(loops), tuple(guards), body, tuple(ordered))
+    update = replace(update, body=_with_accumulators(body, update))
+    if not ordered:
+        return update
+
+    own, steps = uses_of(body, private), {loop.loop_var for loop in ordered}
+    inner = local - {loop.loop_var for loop in loops}
+    key = _key(update, own, written | inner)
+    places = [index for found in own.values() for use in found for index in use.indices]
+    overwrites = all(use.value is not None and _is_certain(use) for found in own.values() for use in found)
+    moving = (x for x in places if (steps | inner | written).intersection([*scalars(x), *sources(x)]))
+    overwrites &= all(any(same(index, known) for known, _ in key) for index in moving)
+    if loads(places) and (loads([index for index, _ in key]) or update.independent):
+        return replace(
+            update, key=_without_columns(key, update), overwrites=overwrites and bool(key or guards)
+        )
+    stays = not loads(places) and (steps | inner).isdisjoint(scalars(places))
+    if loads(guards) and stays and (overwrites or update.independent):
+        return replace(update, overwrites=overwrites)
+    return "a loop's iterations depend on each other, and neither through a scatter nor under a condition"
+
+
+def _guard_of(body: Stmt) -> Expr | None:
+    """The condition that each of its statements is under."""
+    parts = statements(body)
+    if not all(isinstance(part, tirx.IfThenElse) and part.else_case is None for part in parts):
+        return None
+    return parts[0].condition if all(same(part.condition, parts[0].condition) for part in parts) else None
+
+
+def _is_certain(use: Access) -> bool:
+    return not use.guards and not use.loops
+
+
+def is_inside(buffer: Var, indices: list[Expr], loops: tuple[Stmt, ...]) -> bool:
+    """Plainly, at every point of the loops."""
+    extents = {loop.loop_var: loop.extent for loop in loops}
+
+    def inside(index: Expr, size: Expr) -> bool:
+        end = (
+            extents.get(index)
+            if isinstance(index, Var)
+            else index + 1
+            if constant(index) is not None
+            else None
+        )
+        if end is None or (constant(end) or 1) < 0 or constant(end) == 0:
+            return False
+        return same(end, size) or (constant(end) or math.inf) <= (constant(size) or 0)
+
+    return all(map(inside, indices, buffer.shape))
+
+
+def _key(update: Update, uses: dict[Var, list[Access]], varying: set[Var]) -> list[tuple[Expr, Expr]]:
+    """The indices that every access to every written buffer has, and that are safe to work out early."""
+    steps = {loop.loop_var for loop in update.ordered}
+    certain = [index for use in accesses(update.body) if _is_certain(use) for index in use.indices]
+
+    def is_usable(index: Expr) -> bool:
+        if not varying.isdisjoint([*scalars(index), *sources(index)]) or steps.isdisjoint(scalars(index)):
+            return False
+        divisors = [x.b for x in find(index, (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod))]
+        safe = not loads(divisors) and all(
+            is_inside(x.source, list(x.indices), update.loops) for x in loads(index)
+        )
+        return safe or any(same(index, other) for other in certain)
+
+    first, *others = (
+        [
+            (index, extent)
+            for axis, (index, extent) in enumerate(zip(found[0].indices, buffer.shape, strict=True))
+            if all(same(use.indices[axis], index) for use in found) and is_usable(index)
+        ]
+        for buffer, found in uses.items()
+    )
+    return [own for own in first if all(any(same(own[0], index) for index, _ in other) for other in others)]
+
+
+def _without_columns(key: list[tuple[Expr, Expr]], update: Update) -> tuple[tuple[Expr, Expr], ...]:
+    """Of `rows[t] * 64 + d`, the rows alone say which iterations meet."""
+    indices, guarded = [index for index, _ in key], set(scalars(list(update.guards)))
+    free = (loop.loop_var for loop in update.independent if loop.loop_var not in guarded)
+    zeros = {var: tirx.const(0) for var in free if all(step_of(x, var) is not None for x in indices)}
+    return tuple((substitute(index, zeros), extent) for index, extent in key)
+
+
+def _with_scalars(nest: Stmt) -> Stmt:
+    """An iteration's own array is one value, if the iteration uses just one of its elements."""
+    _, body = outer_loops(nest)
+    varying = defined_in(body)
+    for array, found in uses_of(body, ()).items():
+        place = list(found[0].indices)
+        fixed = not loads(place) and varying.isdisjoint(scalars(place))
+        if array in allocated_in(body) and fixed and all(same(list(use.indices), place) for use in found):
+            cell = tirx.decl_buffer([1], dtype_of(array), array.name)
+            nest = redirected(nest, array, cell)
+            nest = rewrite(nest, tirx.AllocBuffer, functools.partial(_reallocated, array=array, cell=cell))
+    return nest
+
+
+def _reallocated(allocation: Stmt, array: Var, cell: Var) -> Stmt:
+    return tirx.AllocBuffer(cell) if allocation.buffer.same_as(array) else allocation
+
+
+def redirected(body: Stmt, buffer: Var, array: Var, place: Expr | int = 0) -> Stmt:
+    """With one element of the array for every element of the buffer."""
+
+    def stored(store: Stmt) -> Stmt:
+        return tirx.BufferStore(array, store.value, [place]) if store.buffer.same_as(buffer) else store
+
+    body = rewrite(body, ir.TensorLoad, lambda load: array[place] if load.source.same_as(buffer) else load)
+    return rewrite(body, tirx.BufferStore, stored)
+
+
+def _with_accumulators(body: Stmt, update: Update) -> Stmt:
+    """An element that an inner loop keeps updating is held in a register meanwhile."""
+    varying = defined_in(body) | stored_in(body)
+    for buffer, found in uses_of(body, allocated_in(body)).items():
+        places = distinct([list(use.indices) for use in found])
+        if len(places) > 1 or not any(use.loops and use.value is None for use in found):
+            continue
+        (place,) = places
+        safe = any(map(_is_certain, found)) or is_inside(buffer, place, update.loops)
+        if safe and varying.isdisjoint([*scalars(place), *sources(place)]):
+            cell = tirx.decl_buffer([1], dtype_of(buffer), f"{buffer.name}_held")
+            is_set = found[0].value is not None and _is_certain(found[0])
+            start = [] if is_set else [tirx.BufferStore(cell, tirx.BufferLoad(buffer, place), [0])]
+            steps = statements(redirected(body, buffer, cell))
+            body = sequence(
+                [tirx.AllocBuffer(cell), *start, *steps, tirx.BufferStore(buffer, cell[0], place)]
+            )
+    return body
