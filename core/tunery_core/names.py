@@ -5,17 +5,24 @@ from collections.abc import Collection
 
 from tvm import ir, tirx
 
-from tunery_core.ir import dtype_of, find, rewrite, sequence, statements, substitute
+from tunery_core.ir import call_name, dtype_of, find, rewrite, sequence, statements, substitute
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 
 _MOST_COPIED_NODES = 1024
 
 
 def with_large_names_held(func: PrimFunc) -> PrimFunc:
-    """TVM writes a name's value out at each use, so a chain of names would double with every link."""
+    """TVM writes a name's value out at each use, so a chain of names would double with every link.
+
+    A name that branches within a vector is held too: TVM would give every lane the last one's value.
+    """
     if not (binds := [bind for bind in find(func.body, tirx.Bind) if isinstance(bind.var.ty, ir.PrimType)]):
         return func
     mentions, sizes, large = Counter(find(func.body, ir.Var)), dict[Var, int](), set[Var]()
+    for loop in (loop for loop in find(func.body, tirx.For) if loop.kind == tirx.ForKind.VECTORIZED):
+        own = find(loop.body, tirx.Bind)
+        if any(call_name(call) == "if_then_else" for call in find([bind.value for bind in own], ir.Call)):
+            large.update(bind.var for bind in own)
     for bind in binds:
         size = sum(sizes.get(node, 1) for node in find(bind.value, ir.Expr))
         # The first mention gives it the name, and one use is no copy.

@@ -4,7 +4,7 @@ This module imports no TVM, so that a server can read the versions without it.
 """
 
 # Raise it when something changes that every rule depends on, such as the analysis or the checks.
-RULES_VERSION = 5
+RULES_VERSION = 6
 
 # Each rule's place in this package, and its own version. Its name begins with its kind of device.
 BUILT_IN = {

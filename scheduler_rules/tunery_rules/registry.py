@@ -25,6 +25,7 @@ def rules() -> dict[str, Rule[Any]]:
     found = {
         name: replace(resolve_name(f"tunery_rules.{at}"), version=v) for name, (at, v) in BUILT_IN.items()
     }
+    found |= {name: _as_written(found[name]) for name in (own.general for own in RULE_SETS.values())}
     for point, package in rule_entry_points().items():
         try:
             _check(rule := point.load(), taken=found)
@@ -57,6 +58,16 @@ def _check(rule: object, taken: Collection[str]) -> None:
         or {"rule", "groups"} & set(rule.hint.model_fields)
     ):
         raise ValueError("its version must be an int from 0, and no field of its hint `rule` or `groups`")
+
+
+def _as_written(rule: Rule[Any]) -> Rule[Any]:
+    """A general rule schedules the reference, which must owe nothing to the flattening that it checks."""
+
+    def unflattened(step: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda analysis, *others: step(analysis.as_written, *others)
+
+    propose, estimate = unflattened(rule.propose), unflattened(rule.estimate)
+    return replace(rule, propose=propose, estimate=estimate, schedule=unflattened(rule.schedule))
 
 
 def _guarded(rule: Rule[Any]) -> Rule[Any]:

@@ -142,4 +142,4 @@ def test_a_function_without_a_normal_form_gets_a_reason(inside, reason):
     script = function(
         f"{buffer('A', (4, 4))}, {buffer('B', (4,))}", f"for i, k in T.grid(4, 4):\n    {inside}"
     )
-    assert reason in analysis_of(script).no_normal_form
+    assert reason in analysis_of(script).as_written.no_normal_form

@@ -60,7 +60,7 @@ def mended_for_cpu(func: PrimFunc) -> PrimFunc:
 
 def stock_tvm_miscompiles(func: PrimFunc) -> bool:
     """Might stock TVM get its indices or its named values wrong? Its arithmetic is its own in any case."""
-    mended = with_wrapping_loops_scalar(with_safe_quotients(func))
+    mended = with_wrapping_loops_scalar(with_large_names_held(with_safe_quotients(func)))
     return not without_bfloat16_names(mended.body).same_as(func.body)
 
 

@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 from tvm.s_tir import Schedule
@@ -13,8 +13,10 @@ from tunery_core.ir import LAYOUT_FREE, find, roles, sequence, symbols, top_leve
 from tunery_core.names import with_large_names_held
 from tunery_core.nodes import PrimFunc, Var
 from tunery_core.quotients import with_safe_quotients
+from tunery_core.script.guards import guarded
 from tunery_core.script.read import iterations
 from tunery_rules.analysis.attention import attentions_of
+from tunery_rules.analysis.flattening.function import flattened
 from tunery_rules.analysis.inlining import decide
 from tunery_rules.analysis.normal_form import normal_form
 from tunery_rules.analysis.operation import Operation
@@ -37,6 +39,13 @@ class Analysis:
     recomputable: frozenset[str] = frozenset()
     # The name of a group that has no block.
     label: str = ""
+    # Where `func` is flattened: the function as it was written.
+    nested: PrimFunc | None = None
+
+    @functools.cached_property
+    def as_written(self) -> "Analysis":
+        """What the general rules schedule, and so the reference."""
+        return self if self.nested is None else graph_of(self.nested, self.sizes)
 
     @functools.cached_property
     def bytes(self) -> int:
@@ -132,8 +141,13 @@ class Analysis:
 
 def analyze(func: PrimFunc, sizes: Sequence[int] = ()) -> Analysis:
     """`sizes` gives each symbolic dimension its value, in the order of their first use."""
+    func = guarded(func, dict(zip(symbols(func), sizes, strict=True)))
     func = with_large_names_held(with_safe_quotients(func))
-    return graph_of(func, dict(zip(symbols(func), sizes, strict=True)))
+    graph = graph_of(func, dict(zip(symbols(func), sizes, strict=True)))
+    irregular = graph.no_normal_form or any(block.irregular is not None for block in graph.blocks)
+    if irregular and not (flat := flattened(func, graph.sizes)).same_as(func):
+        return replace(graph_of(flat, graph.sizes), nested=func)
+    return graph
 
 
 def graph_of(func: PrimFunc, sizes: dict[Var, int]) -> Analysis:

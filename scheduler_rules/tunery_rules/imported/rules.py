@@ -35,7 +35,7 @@ def _unknown(*_: Any) -> NoReturn:
 
 
 def schedule(analysis: Analysis, device: Device, hint: TraceHint) -> Schedule:
-    sch = replay(analysis.func, hint.trace)
+    sch = replay(analysis.as_written.func, hint.trace)
     for before, after in zip(analysis.func.params, sch.mod["main"].params, strict=True):
         if not (before.same_as(after) or same(before.ty, after.ty)):
             raise InvalidHint(f"the trace changes the layout of the parameter {before.name}")

@@ -18,7 +18,7 @@ from tunery_core.script.read import check_sizes
 from tunery_core.shapes import Sizes
 from tunery_core.tensors import Array
 from tunery_rules.analysis.attention import attentions_of
-from tunery_rules.analysis.function import Analysis, analyze
+from tunery_rules.analysis.function import Analysis, analyze, graph_of
 from tunery_rules.analysis.product import narrowest, product_of
 from tunery_rules.planning import plain_schedule
 from tunery_worker.verify.chunks import with_chunked_reductions
@@ -58,15 +58,17 @@ def checks_for(
 
     It works in slices if the buffers that the function writes take more than `most_bytes`.
     """
-    analyses = [analysis, *(analyze(analysis.func, sizes) for sizes in _other_sizes(analysis))]
+    written = analysis.as_written
+    analyses = [written, *(_at(written, sizes) for sizes in _other_sizes(written))]
     recipes = {tuple(sized.sizes.values()): recipe_for(sized) for sized in analyses}
-    func, chunks = (analysis.func, {}) if BACKENDS[device.kind].on_host else with_chunked_reductions(analysis)
+    # As it is written, a nested function may have work for only a few of a GPU's threads.
+    func, chunks = (written.func, {}) if BACKENDS[device.kind].on_host else with_chunked_reductions(analysis)
     sizes, slices = list(analysis.sizes.values()), {}
     if max(map(_written_bytes, analyses)) > most_bytes:
         slicer = Slicer(func, most_bytes)
         slices = {own: tuple(s for p in slicer.outputs for s in slicer.slices(own, p)) for own in recipes}
         func, sizes = slicer.func, slicer.typical(tuple(sizes))
-    known = analysis if func is analysis.func else analyze(func, sizes)
+    known = written if func is written.func else analyze(func, sizes)
     module, signature = compiled_reference(analysis, known, device, register_scope, chunks, arch)
     return Checklist(
         recipes=tuple(recipes.items()), signature=signature, slices=tuple(slices.items())
@@ -91,6 +93,10 @@ def compiled_reference(
         dtypes=tuple(map(dtype_of, reference.func.params)), bounded=tuple(reference.bounded)
     )
     return compile_function(reference.func, device.target), signature
+
+
+def _at(analysis: Analysis, sizes: Sizes) -> Analysis:
+    return graph_of(analysis.func, dict(zip(analysis.sizes, sizes, strict=True)))
 
 
 def _float8_products(analysis: Analysis) -> set[str]:
