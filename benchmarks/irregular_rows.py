@@ -73,6 +73,10 @@ def _sized(row: Row, **sizes: Mapping[str, int]) -> dict[str, Row]:
 
 ROWS: dict[str, Row] = {
     **_sized(
+        Row("expert_nested", "expert_flat", prepare=lambda *own: _distinct(own[2], len(own[1]))),
+        small={"ROWS": 128, "DEPTH": 256},
+    ),
+    **_sized(
         Row(
             "index_copy",
             lambda rows, slots, out: out.index_put_((slots,), rows),

@@ -65,6 +65,9 @@ class Groups:
             raise NotApplicable("; ".join(list(dict.fromkeys(filter(None, causes)))[:3]) or refusal)
         return max(fitting, key=lambda group: self.default(group).seconds if len(fitting) > 1 else 0)
 
+    def applies(self, rule: Rule[Any], group: Analysis) -> bool:
+        return rule.device_kind == self._device.kind and self._refusal(rule, group) is None
+
     def ranked(self, rule: Rule[Any], scope: Analysis, pack: bool) -> list[Choice]:
         """Raises NotApplicable, also where TVM can't follow the rule: so no trial is spent on that."""
         fitting, refusal = self._estimates(rule, scope, pack)

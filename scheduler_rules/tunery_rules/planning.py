@@ -28,6 +28,8 @@ from tunery_rules.writing.code import joined
 # Each earlier pick that shares a field's value makes a hint count as this much slower.
 _SAMENESS = 0.004
 _DIVERSIFIED = 64
+# A share of the iterations that is not worth a rule of its own.
+_LITTLE = 0.05
 
 
 def plan(analysis: Analysis, device: Device, *, pack: bool = False) -> Plan:
@@ -43,6 +45,11 @@ def plan(analysis: Analysis, device: Device, *, pack: bool = False) -> Plan:
             rankings[rule.name] = ranked
         except (NotApplicable, InvalidHint) as reason:
             not_applicable[rule.name] = str(reason)
+    if _is_all_but_general(analysis, groups, device):
+        for name in [name for name, ranked in rankings.items() if ranked[0].scope is not analysis]:
+            not_applicable[name] = (
+                f"it takes only {rankings.pop(name)[0].scope.name}, which is little of the work"
+            )
     scopes = (ranked[0].scope for ranked in rankings.values() if ranked[0].scope is not analysis)
     main = max(scopes, key=lambda group: groups.default(group).seconds, default=None)
     for first, *rest in rankings.values():
@@ -54,6 +61,16 @@ def plan(analysis: Analysis, device: Device, *, pack: bool = False) -> Plan:
     planned = [_group(groups, group, proposing, pack) for group in groups.named.values()]
     ranked_hints, name = _diversified(candidates), main and main.name
     return Plan(candidates=ranked_hints, not_applicable=not_applicable, groups=planned, main=name)
+
+
+def _is_all_but_general(analysis: Analysis, groups: Groups, device: Device) -> bool:
+    """A result would then bear the name of a rule that made next to none of it."""
+    general, named = RULE_SETS[device.kind].general, groups.named.values()
+    if not analysis.no_normal_form or not named:
+        return False
+    rules_of = {g: {r.name for r in rules().values() if groups.applies(r, g)} for g in named}
+    steps = {group: sum(block.count for block in group.blocks) for group in named}
+    return sum(steps[g] for g in named if rules_of[g] != {general}) < _LITTLE * sum(steps.values())
 
 
 def _group(groups: Groups, group: Analysis, proposing: Iterable[Rule[Any]], pack: bool) -> Group:

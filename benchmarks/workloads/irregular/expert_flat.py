@@ -1,0 +1,16 @@
+# The chosen experts' projections of one token, as one block.
+from tvm.script import tirx as T
+
+EXPERTS = 8
+ROWS = 1408
+DEPTH = 2048
+
+
+@T.prim_func(s_tir=True)
+def expert_flat(token: T.Buffer((DEPTH,), "float32"), weights: T.Buffer((EXPERTS, ROWS, DEPTH), "float32"), picks: T.Buffer((2,), "int32"), out: T.Buffer((2, ROWS), "float32")):
+    for pick, row, term in T.grid(2, ROWS, DEPTH):
+        with T.sblock("projection"):
+            p, r, t = T.axis.remap("SSR", [pick, row, term])
+            with T.init():
+                out[p, r] = T.float32(0)
+            out[p, r] += token[t] * weights[picks[p], r, t]
