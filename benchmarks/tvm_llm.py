@@ -1,6 +1,6 @@
 """TVM's own kernels for language models, tuned on a real call's inputs, beside their stock builds.
 
-Both are timed in turns on one thread, through their own checks of a call. Each result must match the stock one.
+Both are timed in turns on one thread, through their own checks of a call. Their results must match.
 """
 
 import argparse

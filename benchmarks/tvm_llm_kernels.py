@@ -258,7 +258,7 @@ class _Batch:
         ]
 
     def _trees(self) -> list[Array]:
-        """A root with two chains below it. Each token has its place in the order, and where its subtree ends."""
+        """A root with two chains below it. Each token has its place, and where its subtree ends."""
         count = self._model.tokens
         order = [(n, count // 2 if 0 < n < count // 2 else count) for n in range(count)]
         return [self._token_starts, _integers(order * self._model.batch)]

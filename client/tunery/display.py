@@ -155,6 +155,8 @@ def show_jobs(jobs: Sequence[Job]) -> None:
 def show_explanation(name: str, explanation: Explanation) -> None:
     out.print(f"{name}: {explanation.pattern.replace('_', ' ')}, for {explanation.device}", style="bold")
     out.print(f"{explanation.flops:,} operations, at least {explanation.bytes:,} bytes moved")
+    if explanation.notice:
+        out.print(explanation.notice)
     if explanation.no_normal_form:
         out.print(f"no normal form: {explanation.no_normal_form}")
     for block in explanation.blocks:

@@ -5,10 +5,10 @@ from tvm import ir, s_tir, tirx
 
 from tunery_core.bounds.data import DataFlow
 from tunery_core.bounds.faults import STATEMENTS, Fault, FaultFinder
-from tunery_core.bounds.hoisting import marked, marker, unless_any, with_checks_before
+from tunery_core.bounds.hoisting import marked, marker, unless_any, unswitched, with_checks_before
 from tunery_core.bounds.integers import int64
 from tunery_core.bounds.stops import device_assertion, in_turn, raising, trap, when
-from tunery_core.ir import dtype_of, find, rewrite
+from tunery_core.ir import dtype_of, find, rewrite, rewritten
 from tunery_core.nodes import PrimFunc, Stmt
 
 # Of a CPU's record: the number of a check that has failed, then room for each one's figures.
@@ -22,7 +22,10 @@ def with_index_checks(func: PrimFunc, on_gpu: bool) -> PrimFunc:
     # These take only blocks that hold nothing but their reduction.
     lower = [s_tir.transform.LowerCrossThreadReduction(), s_tir.transform.LowerInitBlock()]
     lowered = tvm.transform.Sequential(lower)(ir.IRModule({"main": func}))["main"]
-    return _stopping(lowered) if on_gpu else _raising_at_the_end(lowered)
+    if on_gpu:
+        return _stopping(lowered)
+    flow = DataFlow(lowered)
+    return _raising_at_the_end(rewritten(lowered, tirx.For, lambda loop: unswitched(loop, flow)))
 
 
 def _stopping(func: PrimFunc) -> PrimFunc:

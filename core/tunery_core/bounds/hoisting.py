@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from tunery_core.bounds.data import DataFlow
+from tunery_core.bounds.integers import DIVISIONS
 from tunery_core.bounds.stops import in_turn
-from tunery_core.ir import call_name, find, loads, same, scalars, substitute
+from tunery_core.ir import call_name, find, loads, rewrite, same, scalars, statements, substitute
 from tunery_core.nodes import Expr, Stmt
 
 # Whether it fails, and the marker that says so.
@@ -33,6 +34,28 @@ def unless_any(checks: Sequence[Check], stmt: Stmt) -> Stmt:
     for fails, note in reversed(checks):
         stmt = tirx.IfThenElse(fails, note, stmt)
     return stmt
+
+
+def unswitched(loop: Stmt, flow: DataFlow) -> Stmt:
+    """An innermost loop that chooses by a scalar parameter, once for each way. Its checks can then move."""
+    if loop.kind != tirx.ForKind.SERIAL or not all(
+        isinstance(s, tirx.BufferStore) for s in statements(loop.body)
+    ):
+        return loop
+    tests = (call.args[0] for call in find(loop.body, ir.Call) if call_name(call) == "if_then_else")
+    fixed = (t for t in tests if flow.is_data(t) and not loads(t) and loop.loop_var not in set(scalars(t)))
+    if (test := next((t for t in fixed if not find(t, DIVISIONS)), None)) is None:
+        return loop
+
+    def taking(arm: int) -> Stmt:
+        def chosen(call: Expr) -> Expr:
+            return call.args[arm] if call_name(call) == "if_then_else" and same(call.args[0], test) else call
+
+        step = tirx.Var(loop.loop_var.name, loop.loop_var.ty)
+        body = substitute(rewrite(loop.body, ir.Call, chosen), {loop.loop_var: step})
+        return tirx.For(step, loop.min, loop.extent, loop.kind, body, None, loop.annotations)
+
+    return tirx.IfThenElse(test, taking(1), taking(2))
 
 
 def with_checks_before(loop: Stmt, flow: DataFlow) -> Stmt:

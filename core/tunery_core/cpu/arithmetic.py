@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 from tvm import ir, sym, tirx
 
+from tunery_core.bounds.integers import COMPARISONS
 from tunery_core.extremes import is_nan, is_number, with_maxima, with_nan_in_argmaxes, with_nan_in_comparisons
 from tunery_core.float8 import with_float8_as_bytes
 from tunery_core.halves import HALVES, in_float32, remainder_in_float32
@@ -29,7 +30,7 @@ def with_true_arithmetic(func: PrimFunc) -> PrimFunc:
     body = with_maxima(with_nan_in_comparisons(with_nan_in_argmaxes(func.body)), _extreme)
     body = rewrite(rewrite(body, tirx.FloatImm, _constant), ir.Call, _call)
     body = rewrite(rewrite(body, tirx.Mod, remainder_in_float32), (tirx.Add, tirx.Sub, tirx.Mul), _wrapping)
-    body = without_bfloat16_names(rewrite(body, tirx.Cast, _cast))
+    body = without_bfloat16_names(rewrite(rewrite(body, COMPARISONS, _of_numbers), tirx.Cast, _cast))
     body = rewrite(body, tirx.For, _without_bfloat16_broadcasts)
     return func if body.same_as(func.body) else func.with_body(body)
 
@@ -45,6 +46,13 @@ def _extreme(node: Expr) -> Expr:
         return tirx.Select(is_nan(small), small, type(node)(small, large))
     name = "llvm.maximum" if isinstance(node, tirx.Max) else "llvm.minimum"
     return tirx.call_llvm_pure_intrin(dtype_of(node), name, small, large)
+
+
+def _of_numbers(comparison: Expr) -> Expr:
+    """TVM would compare two truth values as floats."""
+    if dtype_of(comparison.a) != "bool":
+        return comparison
+    return type(comparison)(comparison.a.astype("int32"), comparison.b.astype("int32"))
 
 
 def _size(expr: Expr) -> int:

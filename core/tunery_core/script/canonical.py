@@ -10,7 +10,18 @@ from collections import defaultdict
 from tvm import ir, s_tir, tirx
 
 from tunery_core.errors import BadInput
-from tunery_core.ir import accesses, find, is_constant, line_of, loads, statements, substitute, symbols
+from tunery_core.ir import (
+    accesses,
+    find,
+    is_constant,
+    line_of,
+    loads,
+    rewrite,
+    scalars,
+    statements,
+    substitute,
+    symbols,
+)
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 from tunery_core.script.allowlist import FLOAT8
 from tunery_core.script.dialect import ASSERTED
@@ -34,6 +45,7 @@ class _Printer:
         self.symbols = symbols(func)
         self.text = Expressions(func, self.symbols)
         self.counters: dict[str, itertools.count[int]] = defaultdict(itertools.count)
+        self.loops = {loop.loop_var for loop in find(func.body, tirx.For)}
         self.first_use = list(dict.fromkeys(access.buffer for access in accesses(func.body)))
 
     def name(self, var: Var, prefix: str) -> str:
@@ -97,7 +109,7 @@ class _Printer:
 
     def body(self, body: Stmt) -> list[str]:
         lines = []
-        for stmt in _without_lets(statements(body)):
+        for stmt in _without_lets(statements(body), self.loops):
             try:
                 lines += self.statement(stmt)
             except BadInput as error:
@@ -171,7 +183,16 @@ def _is_plain(realize: Stmt) -> bool:
     )
 
 
-def _without_lets(body: list[Stmt]) -> list[Stmt]:
+def _enters_a_block(bind: Stmt, rest: list[Stmt], loops: set[Var]) -> bool:
+    """Does it carry a loop's variable into a block with axes, where TVM allows only a name for it?"""
+    if loops.isdisjoint(scalars(bind.value)):
+        return False
+    nothing = s_tir.SBlock([], [], [], "inner", tirx.Evaluate(0))
+    own = [[block.init, block.body] for block in find(rest, s_tir.SBlock) if block.iter_vars]
+    return bind.var in set(scalars(rewrite(own, s_tir.SBlock, lambda _: nothing)))
+
+
+def _without_lets(body: list[Stmt], loops: set[Var]) -> list[Stmt]:
     """Writes a named value out in place, wherever no store comes between its loads and its uses."""
     kept: list[Stmt] = []
     values: dict[Var, Expr] = {}
@@ -179,7 +200,8 @@ def _without_lets(body: list[Stmt]) -> list[Stmt]:
         stmt = substitute(original, values)
         if isinstance(stmt, tirx.Bind) and len(find(stmt.value, ir.Expr)) <= INLINED_NODES:
             rest = [s for s in body[position:] if not isinstance(s, tirx.Bind | tirx.Evaluate)]
-            if not loads(stmt.value) or (len(rest) == 1 and isinstance(rest[0], tirx.BufferStore)):
+            is_pure = not loads(stmt.value) and not _enters_a_block(stmt, body[position + 1 :], loops)
+            if is_pure or (len(rest) == 1 and isinstance(rest[0], tirx.BufferStore)):
                 values[stmt.var] = stmt.value
                 continue
         kept.append(stmt)

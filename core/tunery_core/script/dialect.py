@@ -33,7 +33,7 @@ def modernize(function: ast.FunctionDef, namespace: str) -> None:
 
 
 def _drop_declarations_for_regions(block: ast.With, namespace: str) -> None:
-    """Where `T.reads` names what the block itself defines, TVM prints a declaration that it can't read back."""
+    """Where `T.reads` names what the block itself defines, TVM prints a declaration that it can't parse."""
     calls = [callee(s.value, namespace) if isinstance(s, ast.Expr | ast.Assign) else None for s in block.body]
     last = max((at for at, name in enumerate(calls) if name in ("reads", "writes")), default=0)
     later = {name for s in block.body[last:] for node in ast.walk(s) for name in _assigned_name(node)}

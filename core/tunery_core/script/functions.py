@@ -9,11 +9,11 @@ from tunery_core.errors import BadInput, TooLarge
 from tunery_core.script.allowlist import DTYPES
 from tunery_core.script.excerpt import excerpt
 from tunery_core.script.finding import Found, find_functions
+from tunery_core.script.notices import reading_notice
 from tunery_core.script.source import check_size
 from tunery_core.script.surroundings import Constants, Surroundings
 from tunery_core.script.symbols import assigned_pairs, declared_symbols
 from tunery_core.script.text import parse_text
-from tunery_core.script.unscheduled import serial_notice
 from tunery_core.script.values import Symbol
 from tunery_core.wire import Frozen
 
@@ -53,7 +53,7 @@ def functions_of(script: str) -> list[Function]:
                 script=alone,
                 dimensions=_dimensions(one, constants),
                 parameters=_parameters(one),
-                notice=serial_notice(one.function, one.namespace),
+                notice=reading_notice(one.function, one.namespace),
             )
         )
     return functions

@@ -16,7 +16,7 @@ from tunery_core.script.assertions import check_assertions
 from tunery_core.script.bounds import check_bounds
 from tunery_core.script.canonical import canonical_script
 from tunery_core.script.expressions import checked_dtype
-from tunery_core.script.guards import guarded
+from tunery_core.script.guards import guarded, without_lost_stores
 from tunery_core.script.keys import workload_key
 from tunery_core.script.lets import without_let_expressions
 from tunery_core.script.parse import parse
@@ -51,7 +51,7 @@ def workload_of(source: Prepared) -> Workload:
 
 
 def _parsed(source: Prepared) -> PrimFunc:
-    func = without_let_expressions(parse(source.text, source.namespace))
+    func = without_lost_stores(without_let_expressions(parse(source.text, source.namespace)))
     _check_data_flow(func)
     check_assertions(func)
     return func

@@ -9,6 +9,7 @@ from tunery_core.script.allowlist import check_allowed
 from tunery_core.script.constants import bind_constants
 from tunery_core.script.dialect import modernize
 from tunery_core.script.finding import Found, find_functions
+from tunery_core.script.notices import reading_notice
 from tunery_core.script.surroundings import Surroundings
 from tunery_core.script.symbols import declare_inside
 from tunery_core.script.text import parse_text
@@ -27,6 +28,7 @@ class Prepared(Frozen):
     namespace: str
     text: str
     lines: tuple[int, ...]
+    notice: str | None = None
 
     def original_line(self, line: int | None) -> int | None:
         return self.lines[line - 1] if line and line <= len(self.lines) else None
@@ -56,6 +58,7 @@ def prepare(script: str) -> Prepared:
     function, namespace = found.function, found.namespace
     check_unscheduled(function, namespace)
     _check_extent(function)
+    notice = reading_notice(function, namespace)
     symbols = bind_constants(Surroundings(module).constants_for(found), function)
     _check_extent(function)
     modernize(function, namespace)
@@ -65,7 +68,8 @@ def prepare(script: str) -> Prepared:
     declarations = [ast.parse(f"{symbol} = TypeVar({symbol!r})").body[0] for symbol in symbols]
     cleaned = ast.fix_missing_locations(ast.Module([*declarations, function], type_ignores=[]))
     text = ast.unparse(cleaned) + "\n"
-    return Prepared(name=function.name[:200], namespace=namespace, text=text, lines=_line_map(cleaned, text))
+    lines = _line_map(cleaned, text)
+    return Prepared(name=function.name[:200], namespace=namespace, text=text, lines=lines, notice=notice)
 
 
 def _only(found: list[Found]) -> Found:

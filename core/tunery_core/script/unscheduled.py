@@ -28,10 +28,11 @@ def check_unscheduled(function: ast.FunctionDef, namespace: str) -> None:
         for scope in (keyword.value for keyword in call.keywords if is_bound and keyword.arg == "scope"):
             if isinstance(scope, ast.Constant):
                 check_scope(str(scope.value), call.lineno)
+    by_hand = _parallel_by_hand(function, namespace)
     # A kernel that is written by hand unrolls its short loops.
     signs = _SCHEDULED - {"unroll"} if serial_notice(function, namespace) else _SCHEDULED
     for call in calls:
-        if (name := callee(call, namespace)) in signs:
+        if (name := callee(call, namespace)) in signs and call not in by_hand:
             raise BadInput(
                 f"{namespace}.{name} shows that the function is already scheduled; {_UNSCHEDULED}",
                 call.lineno,
@@ -58,6 +59,7 @@ def serial_notice(function: ast.FunctionDef, namespace: str) -> str | None:
     marks = {
         "its attribute is_scheduled": any(n == "func_attr" and _says_scheduled(call) for n, call in calls),
         "its thread bindings": any(name == "thread_binding" for name, _ in calls),
+        "its parallel loops": bool(_parallel_by_hand(function, namespace)),
     }
     found = " and ".join(mark for mark, is_there in marks.items() if is_there)
     return f"it is read as the serial function that it means, without {found}" if found else None
@@ -73,6 +75,18 @@ def needs_threads(cause: str, line: int | None) -> BadInput:
     return BadInput(
         f"the function is already scheduled, and relies on its threads: {cause}; {_UNSCHEDULED}", line
     )
+
+
+def _parallel_by_hand(function: ast.FunctionDef, namespace: str) -> list[ast.expr]:
+    """The parallel loops in an innermost block, as in TOPI's scans. No schedule can have made those."""
+    blocks = (node for node in ast.walk(function) if isinstance(node, ast.With))
+    loops = (node for block in blocks for node in ast.walk(block) if isinstance(node, ast.For))
+    return [
+        loop.iter
+        for loop in loops
+        if callee(loop.iter, namespace) == "parallel"
+        and not any(isinstance(node, ast.With) for node in ast.walk(loop))
+    ]
 
 
 def _says_scheduled(call: ast.Call) -> bool:

@@ -22,6 +22,7 @@ from tunery_worker.verify.inputs import Recipe, make_inputs
 _FOR_ALL: tuple[InputKind, ...] = ("random", "integers", "negative")
 _IN_DOMAIN: tuple[InputKind, ...] = ("positive", "fractional")
 _FOR_FINALISTS: tuple[InputKind, ...] = ("positive", "large", "tied")
+_ADVICE = "give inputs of your own, with `inputs=` or --inputs"
 
 
 class Checklist(Frozen):
@@ -75,13 +76,19 @@ class Judge:
     def _cases(self) -> Cases:
         first = Case(kind="random", sizes=self._sizes, given=bool(self._given))
         self._for_all[:0] = [first] * first.given
+        try:
+            decided = self._decided(first)
+        except (IndexError, ArithmeticError) as fault:
+            if first.given:
+                raise
+            raise Error(f"on generated inputs, {fault}; {_ADVICE}") from None
         # A logarithm, say, of signed values is mostly NaN, and that would prove little.
-        if self._decided(first) < 0.99:
+        if decided < 0.99:
             others = (first.model_copy(update={"kind": kind}) for kind in _IN_DOMAIN)
             self._for_all[: first.given] = [max([*[first] * first.given, *others], key=self._decided)]
         self._for_all = list(filter(self._can_run, self._for_all))
         if not any(map(self._decided, self._for_all)):
-            advice = "" if self._given else "; give inputs of your own, with `inputs=` or --inputs"
+            advice = "" if self._given else f"; {_ADVICE}"
             raise Error(
                 f"an output is NaN or overflows on every test input, so no kernel can be checked{advice}"
             )
@@ -92,8 +99,8 @@ class Judge:
         return Cases(for_all=self._for_all, for_finalists=list(filter(self._can_run, further)))
 
     def _can_run(self, case: Case) -> bool:
-        """Beside the caller's own, generated indices that make no sense to the function are left out."""
-        if self._given and not case.given and self._recipes[case.sizes].may_fault:
+        """Generated indices that make no sense to the function are left out."""
+        if not case.given and self._recipes[case.sizes].may_fault:
             try:
                 self._decided(case)
             except (IndexError, ArithmeticError):
