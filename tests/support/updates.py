@@ -106,7 +106,8 @@ def rows(case):
     padded, flat = case.pick(0, 1), case.pick(0, 0, 1) and not {"K", "D"} & set(case.symbolic)
     case.index("at", "N", "K", -padded)
     case.add(dtype := _dtype(case), x="N, D", y="K * D" if flat else "K, D")
-    if not flat and (start := case.pick(None, None, f"T.{dtype}(0)", "x[0, d]")):
+    if not flat and (start := case.pick(None, None, f"T.{dtype}(0)", "old[k, d]")):
+        case.arrays = {"old": case.arrays["y"]} | case.arrays
         _nest(case, {"k": "K", "d": "D"}, f"y[k, d] = {start}")
     lines = [_combined(case, "y[at[t] * D + d]" if flat else "y[at[t], d]", "x[t, d]")]
     loops = case.pick({"t": "N", "d": "D"}, {"t": "N", "d": "D"}, {"d": "D", "t": "N"})

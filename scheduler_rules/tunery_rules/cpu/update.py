@@ -22,19 +22,24 @@ from tunery_core.ir import (
     rewrite,
     same,
     scalars,
+    sequence,
+    sources,
     statements,
     substitute,
 )
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.function import Analysis
-from tunery_rules.analysis.updates.loops import allocated_in
+from tunery_rules.analysis.operation import distinct
+from tunery_rules.analysis.updates.loops import allocated_in, stored_in, with_bodies
 from tunery_rules.analysis.updates.polynomials import step_of
+from tunery_rules.analysis.updates.separation import defined_in
 from tunery_rules.analysis.updates.update import Update, count_of, under, updates_of
 from tunery_rules.cpu import machine
 from tunery_rules.cpu.hints import CpuHint, Lanes, exp_choices
 from tunery_rules.cpu.tiled.vectors import stretches
 from tunery_rules.hints import Extent, InvalidHint, NotApplicable, Rule, schedule_of
 from tunery_rules.passes.inline_exp import inline_exp
+from tunery_rules.passes.prefetch import LINE_BYTES, prefetched
 from tunery_rules.writing.code import Code, ceil_div, function_of, integer, product, unravel
 from tunery_rules.writing.columns import has_state, spread, with_arrays, with_own_names
 
@@ -44,6 +49,7 @@ _STACK_BYTES = 1024
 _TESTS = 128
 # A thread takes only the rows of its own keys if a row is at least this long.
 _OWNED_COLUMNS = 32
+_DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 
 
 class UpdateHint(CpuHint):
@@ -51,6 +57,8 @@ class UpdateHint(CpuHint):
     vectorize: Lanes = 1
     # How many columns of a segment's sum are held in registers.
     block: Extent = 64
+    # How many steps ahead a segment asks for the rows that it gathers.
+    prefetch: Extent | None = None
 
 
 def _updates(analysis: Analysis) -> list[Update]:
@@ -65,6 +73,7 @@ def propose(analysis: Analysis, device: Device) -> Iterator[UpdateHint]:
     held = any(has_state(update.body) for update in rows)
     return UpdateHint.each(
         vectorize=(lanes, lanes // 2, 1) if rows else (1,),
+        prefetch=(None, 16, 32) if held and analysis.bytes > device.l2_bytes else (None,),
         block=(8 * lanes, 4 * lanes) if held else (64,),
         parallel=machine.thread_choices(device) if any(u.independent for u in updates) else (False,),
         inline_exp=exp_choices(analysis),
@@ -92,6 +101,8 @@ def estimate(analysis: Analysis, device: Device, hint: UpdateHint) -> float:
     # No segment is longer than a buffer.
     cycles *= min(1, max(analysis.flops, 1) / steps) * (0.9 if hint.inline_exp else 1)
     work = cycles * machine.ARITHMETIC + machine.traffic(device, min(moved, analysis.bytes), analysis.bytes)
+    # A row from beyond the caches is worth asking for.
+    work *= 0.9 if hint.prefetch == (32 if analysis.bytes > 8 * device.l2_bytes else None) else 1
     return machine.seconds(device, work, device.threads, hint.parallel)
 
 
@@ -214,9 +225,42 @@ def _decided(code: Code, body: Stmt) -> Stmt:
 def _columns(code: Code, body: Stmt, column: Var, start: Expr, count: Expr, hint: UpdateHint) -> None:
     lane, is_held = tirx.Var("lane", "int32"), has_state(body)
     body = with_own_names(substitute(body, {column: start + lane}))
+    if hint.prefetch:
+        ahead = functools.partial(_with_prefetches, lane, constant(count) or hint.block, hint.prefetch)
+        body = rewrite(body, tirx.For, ahead)
     body = with_arrays(body, lane, functools.partial(_on_stack, code, constant(count) or hint.block))
     for step in statements(spread(body, lane, functools.partial(_run, lane, count, hint.vectorize, is_held))):
         code.add(step)
+
+
+def _with_prefetches(lane: Var, count: int, distance: int, segment: Stmt) -> Stmt:
+    """The step that it looks at may belong to another segment, or to none, so every index is clamped."""
+
+    def clamped(load: Expr) -> Expr:
+        ends = (
+            (x, (size - 1).astype(dtype_of(x)))
+            for x, size in zip(load.indices, load.source.shape, strict=True)
+        )
+        return tirx.BufferLoad(load.source, [tirx.max(tirx.min(x, end), 0) for x, end in ends])
+
+    step, wanted = segment.loop_var, []
+    for load in distinct(loads(segment.body)):
+        *row, column = list(load.indices) or [integer(0)]
+        gathers = (
+            step in set(scalars(loads(row))) and lane not in set(scalars(row)) and step_of(column, lane) == 1
+        )
+        plain = all(dtype_of(x) in ("int32", "int64") for x in loads(row)) and not find(row, _DIVISIONS)
+        if (
+            gathers
+            and plain
+            and defined_in(segment.body).isdisjoint(scalars(load))
+            and stored_in(segment).isdisjoint(sources(row))
+        ):
+            # One more, since a row need not begin with a line.
+            for offset in [*range(0, count, LINE_BYTES // itemsize(load)), count - 1]:
+                later = substitute(load, {step: step + distance, lane: integer(offset)})
+                wanted.append(prefetched(rewrite(later, ir.TensorLoad, clamped), cache=1))
+    return with_bodies(segment, [sequence([*wanted, *statements(segment.body)])])
 
 
 def _run(lane: Var, count: Expr, width: int, is_held: bool, body: Stmt) -> Stmt:
@@ -243,7 +287,7 @@ def _eager(store: Stmt) -> Stmt:
         if call_name(call) != "if_then_else":
             return call
         arms = list(call.args[1:])
-        divisors = [x.b for x in find(arms, (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod))]
+        divisors = [x.b for x in find(arms, _DIVISIONS)]
         cheap = not find(arms, ir.Call) and all("float" in dtype_of(x) or constant(x) for x in divisors)
         known = all(any(same([x.source, list(x.indices)], place) for place in safe) for x in loads(arms))
         return tirx.Select(*call.args) if cheap and known else call

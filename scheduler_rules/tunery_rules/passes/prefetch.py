@@ -13,9 +13,10 @@ from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 LINE_BYTES = 64
 
 
-def prefetched(load: Expr) -> Stmt:
-    """Into the second cache. Nothing is read, so the load may lie past its buffer's end."""
-    return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(load), 0, 2, 1))
+def prefetched(load: Expr, cache: int = 2) -> Stmt:
+    """Into the cache of that level. Nothing is read, so the load may lie past its buffer's end."""
+    address = tirx.address_of(load)
+    return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 4 - cache, 1))
 
 
 def prefetch_streams(func: PrimFunc, names: Collection[str], distance: int) -> PrimFunc:

@@ -54,9 +54,13 @@ def spread(body: Stmt, lane: Var, run: Callable[[Stmt], Stmt]) -> Stmt:
         yield from [run(sequence(pending))] if pending else []
 
     def whole(stmt: Stmt) -> Stmt:
-        return sequence(list(in_turn([s for s in statements(stmt) if not isinstance(s, tirx.Evaluate)])))
+        return sequence(list(in_turn([s for s in statements(stmt) if not _is_empty(s)])))
 
     return whole(body)
+
+
+def _is_empty(stmt: Stmt) -> bool:
+    return isinstance(stmt, tirx.Evaluate) and isinstance(stmt.value, tirx.IntImm)
 
 
 def _varying(body: Stmt, lane: Var) -> set[Var]:

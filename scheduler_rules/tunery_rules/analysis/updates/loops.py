@@ -254,8 +254,7 @@ def _split(nest: Stmt) -> Stmt | None:
         # The largest comes first, since what is left of the others then divides a remainder.
         for part in sorted(divisors, key=lambda term: (-term.factors.total(), -term.scale)):
             count = term_of(loop.extent).over(part)
-            plain = all(isinstance(factor, Var) for factor in part.parts) and part.scale > 0
-            if count is not None and plain and not is_constant(part.expr, 1):
+            if count is not None and (part.is_size or count.is_size) and not is_constant(part.expr, 1):
                 outer, inner = (tirx.Var(loop.loop_var.name, "int32") for _ in range(2))
                 rest = within(loops[at + 1 :], _in_two(body, loop.loop_var, outer, inner, part.expr))
                 if is_constant(count.expr, 1):
@@ -273,7 +272,7 @@ def _in_two(body: Stmt, var: Var, outer: Var, inner: Var, length: Expr) -> Stmt:
         if not without_casts(division.a).same_as(var) or loads(division.b):
             return division
         times = term_of(length).over(divisor := term_of(division.b))
-        if times is None or divisor.scale < 0:
+        if times is None or not (times.is_size or divisor.is_size):
             return division
         is_whole, by = is_constant(times.expr, 1), divisor.expr
         if isinstance(division, tirx.FloorMod):

@@ -40,6 +40,11 @@ class Term:
         return [factor.expr for factor in self.factors.elements()]
 
     @property
+    def is_size(self) -> bool:
+        """A product of sizes, which is never negative."""
+        return self.scale > 0 and all(isinstance(part, Var) for part in self.parts)
+
+    @property
     def expr(self) -> Expr:
         return math.prod((part.astype("int32") for part in self.parts), start=tirx.const(self.scale, "int32"))
 
@@ -67,9 +72,12 @@ def terms_of(index: Expr) -> list[Term]:
 
 
 def term_of(index: Expr) -> Term:
-    """A sum is its only factor."""
+    """A sum among its factors stays whole."""
+    if isinstance(index := without_casts(index), tirx.Mul) and dtype_of(index) in _WIDE:
+        a, b = term_of(index.a), term_of(index.b)
+        return Term(a.scale * b.scale, a.factors + b.factors)
     terms = terms_of(index)
-    return terms[0] if len(terms) == 1 else Term(1, Counter([Factor(without_casts(index))]))
+    return terms[0] if len(terms) == 1 else Term(1, Counter([Factor(index)]))
 
 
 def collected(terms: Iterable[Term]) -> list[Term]:

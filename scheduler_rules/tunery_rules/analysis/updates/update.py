@@ -273,6 +273,13 @@ def redirected(body: Stmt, buffer: Var, array: Var, place: Expr | int = 0) -> St
     return rewrite(body, tirx.BufferStore, stored)
 
 
+def _rounded(store: Stmt) -> Stmt:
+    """On a CPU, TVM holds a variable of bfloat16 as a float32, which only a cast rounds."""
+    if dtype_of(store.buffer) != "bfloat16" or isinstance(store.value, tirx.Cast | tirx.FloatImm):
+        return store
+    return tirx.BufferStore(store.buffer, store.value.astype("float32").astype("bfloat16"), store.indices)
+
+
 def _with_accumulators(body: Stmt, update: Update) -> Stmt:
     """An element that an inner loop keeps updating is held in a register meanwhile."""
     varying = defined_in(body) | stored_in(body)
@@ -286,7 +293,7 @@ def _with_accumulators(body: Stmt, update: Update) -> Stmt:
             cell = tirx.decl_buffer([1], dtype_of(buffer), f"{buffer.name}_held")
             is_set = found[0].value is not None and _is_certain(found[0])
             start = [] if is_set else [tirx.BufferStore(cell, tirx.BufferLoad(buffer, place), [0])]
-            steps = statements(redirected(body, buffer, cell))
+            steps = statements(redirected(rewrite(body, tirx.BufferStore, _rounded), buffer, cell))
             body = sequence(
                 [tirx.AllocBuffer(cell), *start, *steps, tirx.BufferStore(buffer, cell[0], place)]
             )
