@@ -7,6 +7,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
+from pydantic import StrictBool
 from tvm import ir, tirx
 from tvm.s_tir import Schedule
 
@@ -30,10 +31,11 @@ from tunery_core.ir import (
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.analysis.operation import distinct
-from tunery_rules.analysis.updates.loops import allocated_in, stored_in, with_bodies
+from tunery_rules.analysis.updates.loops import allocated_in, clipped, stored_in, with_bodies
 from tunery_rules.analysis.updates.polynomials import step_of
 from tunery_rules.analysis.updates.separation import defined_in
-from tunery_rules.analysis.updates.update import Update, count_of, under, updates_of
+from tunery_rules.analysis.updates.tables import with_tables
+from tunery_rules.analysis.updates.update import DIVISIONS, Update, count_of, under, updates_of
 from tunery_rules.cpu import machine
 from tunery_rules.cpu.hints import CpuHint, Lanes, exp_choices
 from tunery_rules.cpu.tiled.vectors import stretches
@@ -49,7 +51,6 @@ _STACK_BYTES = 1024
 _TESTS = 128
 # A thread takes only the rows of its own keys if a row is at least this long.
 _OWNED_COLUMNS = 32
-_DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 
 
 class UpdateHint(CpuHint):
@@ -59,12 +60,16 @@ class UpdateHint(CpuHint):
     block: Extent = 64
     # How many steps ahead a segment asks for the rows that it gathers.
     prefetch: Extent | None = None
+    # Work out library functions that many iterations share once, ahead of them.
+    tables: StrictBool = False
 
 
-def _updates(analysis: Analysis) -> list[Update]:
+def _updates(analysis: Analysis, tables: bool = False) -> list[Update]:
     if isinstance(found := updates_of(analysis), str):
         raise NotApplicable(found)
-    return found
+    # LLVM vectorizes an inner loop where it stands.
+    whole = list(dict.fromkeys(update.together or update for update in found))
+    return with_tables(whole, analysis.sizes) if tables else whole
 
 
 def propose(analysis: Analysis, device: Device) -> Iterator[UpdateHint]:
@@ -76,6 +81,7 @@ def propose(analysis: Analysis, device: Device) -> Iterator[UpdateHint]:
         prefetch=(None, 16, 32) if held and analysis.bytes > device.l2_bytes else (None,),
         block=(8 * lanes, 4 * lanes) if held else (64,),
         parallel=machine.thread_choices(device) if any(u.independent for u in updates) else (False,),
+        tables={False, len(_updates(analysis, True)) > len(updates)},
         inline_exp=exp_choices(analysis),
     )
 
@@ -94,20 +100,24 @@ def estimate(analysis: Analysis, device: Device, hint: UpdateHint) -> float:
             # LLVM's own vectors are about half as wide as the device's.
             lanes = hint.vectorize if hint.vectorize > 1 else machine.lanes(device, "float32") / 2.5
             lanes = min(lanes, count_of([update.columns.extent], analysis.sizes))
-        elif update.overwrites and not update.key:
+        elif (update.overwrites and not update.key) or _has_plain_loops(update):
             lanes = machine.lanes(device, "float32")
         again = 8 / hint.block if held else 0
         cycles, steps = cycles + max(counts) * (1.5 + again) / max(lanes, 1), steps + max(counts)
     # No segment is longer than a buffer.
-    cycles *= min(1, max(analysis.flops, 1) / steps) * (0.9 if hint.inline_exp else 1)
+    cycles *= min(1, max(analysis.flops, 1) / steps) * 0.5 ** (hint.inline_exp + hint.tables)
     work = cycles * machine.ARITHMETIC + machine.traffic(device, min(moved, analysis.bytes), analysis.bytes)
     # A row from beyond the caches is worth asking for.
     work *= 0.9 if hint.prefetch == (32 if analysis.bytes > 8 * device.l2_bytes else None) else 1
     return machine.seconds(device, work, device.threads, hint.parallel)
 
 
+def _has_plain_loops(update: Update) -> bool:
+    return any(not loads([loop.min, loop.extent]) for loop in find(update.body, tirx.For))
+
+
 def schedule(analysis: Analysis, device: Device, hint: UpdateHint) -> Schedule:
-    nests = [_nest(update, analysis, device.threads, hint) for update in _updates(analysis)]
+    nests = [_nest(update, analysis, device.threads, hint) for update in _updates(analysis, hint.tables)]
     func = function_of(analysis.func, nests, {})
     return schedule_of(inline_exp(func) if hint.inline_exp else func)
 
@@ -131,7 +141,7 @@ def _nest(update: Update, analysis: Analysis, threads: int, hint: UpdateHint) ->
         by_key = by_key and not any(columns.same_as(loop) for loop in update.batch)  # type: ignore[union-attr]
         shared = leading if count(leading) >= 4 * threads else [] if by_key else free
         if hint.parallel and shared and (count(shared) >= threads or columns is None):
-            extents = [_clipped(loop.extent) for loop in shared]
+            extents = [clipped(loop.extent) for loop in shared]
             task = scopes.enter_context(code.loop("task", product(extents), tirx.ForKind.PARALLEL))
             for loop, at in zip(shared, unravel(task, extents), strict=True):
                 place[loop.loop_var] = code.named("row", at, loop.extent)
@@ -155,11 +165,6 @@ def _nest(update: Update, analysis: Analysis, threads: int, hint: UpdateHint) ->
     return code.kernel()
 
 
-def _clipped(extent: Expr) -> Expr:
-    """An extent that is worked out from a size may be negative."""
-    return extent if isinstance(extent, Var | tirx.IntImm) else tirx.max(extent, 0)
-
-
 def _on_stack(code: Code, count: int, name: str, dtype: str) -> Var:
     """Allocated here, so that each thread has its own."""
     code.add(tirx.AllocBuffer(array := tirx.decl_buffer([count], dtype, name)))
@@ -173,7 +178,7 @@ def _with_stack_cells(body: Stmt) -> Stmt:
 
 def _last_store(code: Code, update: Update, place: dict[Var, Expr]) -> None:
     """From the end: the first stretch in which a test holds runs as the script has it, and no other."""
-    extents = [_clipped(loop.extent) for loop in update.ordered]
+    extents = [clipped(loop.extent) for loop in update.ordered]
     *outer, length = extents
     found = _on_stack(code, 2, "found", "int32")
     code.store(found, 0, integer(0))
@@ -249,7 +254,7 @@ def _with_prefetches(lane: Var, count: int, distance: int, segment: Stmt) -> Stm
         gathers = (
             step in set(scalars(loads(row))) and lane not in set(scalars(row)) and step_of(column, lane) == 1
         )
-        plain = all(dtype_of(x) in ("int32", "int64") for x in loads(row)) and not find(row, _DIVISIONS)
+        plain = all(dtype_of(x) in ("int32", "int64") for x in loads(row)) and not find(row, DIVISIONS)
         if (
             gathers
             and plain
@@ -287,7 +292,7 @@ def _eager(store: Stmt) -> Stmt:
         if call_name(call) != "if_then_else":
             return call
         arms = list(call.args[1:])
-        divisors = [x.b for x in find(arms, _DIVISIONS)]
+        divisors = [x.b for x in find(arms, DIVISIONS)]
         cheap = not find(arms, ir.Call) and all("float" in dtype_of(x) or constant(x) for x in divisors)
         known = all(any(same([x.source, list(x.indices)], place) for place in safe) for x in loads(arms))
         return tirx.Select(*call.args) if cheap and known else call

@@ -12,6 +12,8 @@ from tunery_rules.writing.code import VECTOR_BYTES, WARP
 SECTOR_BYTES = 32
 # A request for less than a line of the cache still takes a turn.
 LINE_BYTES = 128
+# Of a library function such as `sin`, or of a division.
+CALL_INSTRUCTIONS = 20
 # More needs dynamic shared memory, and the function's consent.
 STATIC_SHARED_BYTES = 48 << 10
 

@@ -26,7 +26,7 @@ from tunery_core.ir import (
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.dependence import independent_loops
 from tunery_rules.analysis.function import Analysis
-from tunery_rules.analysis.operation import remembered
+from tunery_rules.analysis.operation import costly, remembered
 from tunery_rules.analysis.updates.update import count_of
 from tunery_rules.cuda import cost
 from tunery_rules.cuda.hints import Threads
@@ -63,6 +63,8 @@ def _nest_seconds(nest: Stmt, analysis: Analysis, device: Device, thread: int) -
 
     threads = max(1, count(loop.extent for loop in _threaded_loops(nest)))
     each = max(1, sum(count(loop.extent for loop in access.loops) for access in accesses(nest)) // threads)
+    stores = (access for access in accesses(nest) if access.value is not None)
+    calls = sum(costly([store.value]) * count(loop.extent for loop in store.loops) for store in stores)
     return cost.seconds(
         device,
         blocks=math.ceil(threads / thread),
@@ -71,7 +73,7 @@ def _nest_seconds(nest: Stmt, analysis: Analysis, device: Device, thread: int) -
         dram_bytes=analysis.bytes,
         # Neighbouring threads may be far apart in memory, and each then takes a sector of its own.
         l2_bytes=16 * each * threads,
-        instructions=6 * each,
+        instructions=6 * each + cost.CALL_INSTRUCTIONS * calls / threads,
         round_trips=2 + each / 2,
     )
 

@@ -1,7 +1,7 @@
 """Respells a nest of plain loops so that each axis of what it writes has a loop of its own, at the top."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tvm import ir, sym, tirx
 
@@ -40,6 +40,11 @@ def within(loops: Sequence[Stmt], body: Stmt) -> Stmt:
     return body
 
 
+def clipped(extent: Expr) -> Expr:
+    """One that is worked out from a size may be negative."""
+    return extent if term_of(extent).is_size else tirx.max(extent, 0)
+
+
 def stored_in(stmt: Stmt) -> set[Var]:
     return {store.buffer for store in find(stmt, tirx.BufferStore)}
 
@@ -59,7 +64,8 @@ def outer_loops(nest: Stmt) -> tuple[list[Stmt], Stmt]:
 
 def reshaped(nest: Stmt) -> Stmt:
     """It computes the same, and each element in the same order. Its outer loops count from 0, in int32."""
-    nest = _with_inlined_indices(rewrite(nest, tirx.SeqStmt, _with_named_scalars))
+    nest = with_inlined_names(rewrite(nest, tirx.SeqStmt, _with_named_scalars), _is_cheap)
+    nest = rewrite(nest, (tirx.Add, tirx.Mul), _folded)
     local = defined_in(nest)
     nest = rewrite(nest, tirx.For, lambda loop: _from_zero(loop) if _is_fixed(loop, local) else loop)
     nest = _with_simple_quotients(nest)
@@ -98,14 +104,24 @@ def _with_named_scalars(steps: Stmt) -> Stmt:
     return sequence(parts if cells & sources(found) else found)
 
 
-def _with_inlined_indices(nest: Stmt) -> Stmt:
-    """Without the names of integers and of plain loads, where nothing in the nest changes their values."""
+def _folded(node: Expr) -> Expr:
+    """A loop of one step leaves sums with 0."""
+    if dtype_of(node) not in ("int32", "int64"):
+        return node
+    return node.a + node.b if isinstance(node, tirx.Add) else node.a * node.b
+
+
+def _is_cheap(value: Expr) -> bool:
+    return isinstance(value, ir.TensorLoad) or not is_float(dtype_of(value))
+
+
+def with_inlined_names(nest: Stmt, wanted: Callable[[Expr], bool]) -> Stmt:
+    """Without the names of those values that nothing in the nest changes."""
     written, values, kept = stored_in(nest), dict[Var, Expr](), set[Var]()
     for bind in find(nest, tirx.Bind):
         value = substitute(bind.value, values)
-        cheap = isinstance(value, ir.TensorLoad) or not is_float(dtype_of(value))
         fixed = written.isdisjoint(sources(value)) and kept.isdisjoint(scalars(value))
-        if cheap and fixed and len(find(value, ir.Expr)) <= _MOST_INLINED_NODES:
+        if wanted(value) and fixed and len(find(value, ir.Expr)) <= _MOST_INLINED_NODES:
             values[bind.var] = value
         else:
             kept.add(bind.var)

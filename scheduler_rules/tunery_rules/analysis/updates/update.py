@@ -2,9 +2,10 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 
 from tunery_core.evaluate import Undecidable, size_of
 from tunery_core.ir import (
@@ -43,6 +44,7 @@ from tunery_rules.passes.compaction import plain_nests
 SEGMENT_STEPS = 32
 # Neighbouring iterations are at most so many elements apart, as in RoPE's pairs.
 WIDEST_STEP = 4
+DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +63,8 @@ class Update:
     key: tuple[tuple[Expr, Expr], ...] = ()
     # Of the iterations that share a key, the last one leaves nothing of the others.
     overwrites: bool = False
+    # Where a nest was cut into several updates only to free the loops inside it: that nest.
+    together: "Update | None" = None
 
     @property
     def independent(self) -> list[Stmt]:
@@ -110,7 +114,7 @@ def under(guards: tuple[Expr, ...], body: Stmt) -> Stmt:
     return body
 
 
-def count_of(extents: list[Expr], sizes: dict[Var, int]) -> int:
+def count_of(extents: list[Expr], sizes: Mapping[Var, int]) -> int:
     """The steps of nested loops, for an estimate."""
 
     def steps(extent: Expr) -> int:
@@ -135,12 +139,19 @@ def updates_of(analysis: Analysis) -> list[Update] | str:
         if isinstance(whole, str) or (whole.ordered and not whole.key and not whole.overwrites):
             parts = [_update_of(reshaped(part)) for part in distributed(nest)]
             if (own := [part for part in parts if isinstance(part, Update)]) and len(own) == len(parts):
-                found += own
+                rows = _rows_of(nest)
+                found += [replace(part, together=rows) for part in own]
                 continue
         if isinstance(whole, str):
             return whole
         found.append(whole)
     return [update if update.key or update.overwrites else update.serial for update in found]
+
+
+def _rows_of(nest: Stmt) -> Update | None:
+    """The nest as it stands, if its outer loops are independent."""
+    (loops, body), uses = outer_loops(nest), uses_of(nest, ())
+    return Update(tuple(loops), (), body) if all(is_independent(x, nest, uses) for x in loops) else None
 
 
 def _update_of(nest: Stmt) -> Update | str:
@@ -172,9 +183,8 @@ def _update_of(nest: Stmt) -> Update | str:
     moving = (x for x in places if (steps | inner | written).intersection([*scalars(x), *sources(x)]))
     overwrites &= all(any(same(index, known) for known, _ in key) for index in moving)
     if loads(places) and (loads([index for index, _ in key]) or update.independent):
-        return replace(
-            update, key=_without_columns(key, update), overwrites=overwrites and bool(key or guards)
-        )
+        overwrites &= bool(key or guards)
+        return replace(update, key=_without_columns(key, update), overwrites=overwrites)
     stays = not loads(places) and (steps | inner).isdisjoint(scalars(places))
     if loads(guards) and stays and (overwrites or update.independent):
         return replace(update, overwrites=overwrites)
@@ -195,19 +205,16 @@ def _is_certain(use: Access) -> bool:
 
 def is_inside(buffer: Var, indices: list[Expr], loops: tuple[Stmt, ...]) -> bool:
     """Plainly, at every point of the loops."""
-    extents = {loop.loop_var: loop.extent for loop in loops}
+    extents, analyzer = {loop.loop_var: loop.extent for loop in loops}, sym.Analyzer()
+    for var, extent in extents.items():
+        analyzer.bind(var, ir.Range(0, max(2, constant(extent) or 2**31 - 1)))
 
     def inside(index: Expr, size: Expr) -> bool:
-        end = (
-            extents.get(index)
-            if isinstance(index, Var)
-            else index + 1
-            if constant(index) is not None
-            else None
-        )
-        if end is None or (constant(end) or 1) < 0 or constant(end) == 0:
-            return False
-        return same(end, size) or (constant(end) or math.inf) <= (constant(size) or 0)
+        if isinstance(index, Var) and same(extents.get(index), size):
+            return True
+        bound = analyzer.const_int_bound(index)
+        is_plain = not find(index, (ir.TensorLoad, tirx.Cast))
+        return is_plain and bound.min_value >= 0 and bound.max_value < (constant(size) or 0)
 
     return all(map(inside, indices, buffer.shape))
 
@@ -220,7 +227,7 @@ def _key(update: Update, uses: dict[Var, list[Access]], varying: set[Var]) -> li
     def is_usable(index: Expr) -> bool:
         if not varying.isdisjoint([*scalars(index), *sources(index)]) or steps.isdisjoint(scalars(index)):
             return False
-        divisors = [x.b for x in find(index, (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod))]
+        divisors = [x.b for x in find(index, DIVISIONS)]
         safe = not loads(divisors) and all(
             is_inside(x.source, list(x.indices), update.loops) for x in loads(index)
         )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Literal
 
+from pydantic import StrictBool
 from tvm import tirx
 from tvm.s_tir import Schedule
 
@@ -11,9 +12,10 @@ from tunery_core.devices import Device
 from tunery_core.ir import accesses, constant, find, itemsize, loads, scalars, sequence, substitute
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.function import Analysis
-from tunery_rules.analysis.operation import distinct, instructions
+from tunery_rules.analysis.operation import costly, distinct
 from tunery_rules.analysis.updates.loops import allocated_in
 from tunery_rules.analysis.updates.polynomials import step_of, term_of
+from tunery_rules.analysis.updates.tables import with_tables
 from tunery_rules.analysis.updates.update import Update, count_of, updates_of
 from tunery_rules.cuda import cost
 from tunery_rules.cuda.combine import exchanged
@@ -42,12 +44,14 @@ class UpdateHint(Hint):
     duplicates: Method = "sort"
     # How many warps share the search for the last store under a condition.
     split_k: Splits = 1
+    # Work out library functions that many iterations share once, in a kernel ahead of them.
+    tables: StrictBool = False
 
 
-def _updates(analysis: Analysis) -> list[Update]:
+def _updates(analysis: Analysis, tables: bool = False) -> list[Update]:
     if isinstance(found := updates_of(analysis), str):
         raise NotApplicable(found)
-    return found
+    return with_tables(found, analysis.sizes) if tables else found
 
 
 def propose(analysis: Analysis, device: Device) -> Iterator[UpdateHint]:
@@ -67,20 +71,23 @@ def propose(analysis: Analysis, device: Device) -> Iterator[UpdateHint]:
     lanes = {max(_lanes(update, width) for update in updates) for width in (1, *widths)}
     searches = [count_of([duplicates.length_of(u)], analysis.sizes) for u in ordered if not u.key]
     splits = [n for n in (1, 8, 32, 128, 512) if n == 1 or 4 * WARP * n <= max(searches, default=0)]
+    tables = {False, len(_updates(analysis, True)) > len(updates)}
     for method in methods:
         own = splits if method != "serial" else [1]
         yield from UpdateHint.each(
-            thread=(32, 128, 256), vectorize=sorted(lanes), duplicates=[method], split_k=own
+            thread=(32, 128, 256), vectorize=sorted(lanes), duplicates=[method], split_k=own, tables=tables
         )
 
 
 def estimate(analysis: Analysis, device: Device, hint: UpdateHint) -> float:
-    updates = _updates(analysis)
-    return sum(_seconds(update, analysis, device, hint, 1 / len(updates)) for update in updates)
+    updates = _updates(analysis, hint.tables)
+    return sum(_seconds(update, analysis, device, hint, 1 / len(_updates(analysis))) for update in updates)
 
 
 def schedule(analysis: Analysis, device: Device, hint: UpdateHint) -> Schedule:
-    kernels = [kernel for update in _updates(analysis) for kernel in _kernels(update, analysis, hint)]
+    kernels = [
+        kernel for update in _updates(analysis, hint.tables) for kernel in _kernels(update, analysis, hint)
+    ]
     return schedule_of(function_of(analysis.func, kernels, {}))
 
 
@@ -216,7 +223,9 @@ def _counts(update: Update, lanes: int, analysis: Analysis) -> tuple[float, floa
             count_of([loop.extent for loop in use.loops if kinds[loop.var] == kind], analysis.sizes)
             for kind in (tirx.ForKind.VECTORIZED, tirx.ForKind.UNROLLED, tirx.ForKind.SERIAL)
         )
-        steps += 0 if use.value is None else serial * unrolled * min(instructions([use.value]), 4)
+        steps += (
+            0 if use.value is None else serial * unrolled * (1 + cost.CALL_INSTRUCTIONS * costly([use.value]))
+        )
         place = [use.buffer, *use.indices, integer(int(use.value is None))]
         if use.buffer in allocated_in(kernel) or len(distinct([*seen, place])) == len(seen):
             continue

@@ -3,18 +3,16 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from tvm import tirx
-
 from tunery_core.ir import accesses, constant, dtype_of, scalars
 from tunery_core.nodes import Expr, Stmt
+from tunery_rules.analysis.updates.loops import clipped
 from tunery_rules.analysis.updates.polynomials import term_of
 from tunery_rules.analysis.updates.update import Update
 from tunery_rules.writing.code import Code, product, unravel
 
 
 def extent_of(loop: Stmt) -> Expr:
-    """One that is worked out from a size may be negative."""
-    return loop.extent if term_of(loop.extent).is_size else tirx.max(loop.extent, 0)
+    return clipped(loop.extent)
 
 
 def fits_32_bits(update: Update, extents: Sequence[Expr]) -> bool:
