@@ -124,6 +124,19 @@ ROWS: dict[str, Row] = {
         ),
         small={"ROWS": 4096, "BAGS": 64, "WORDS": 1024},
     ),
+    **_sized(
+        Row("running_sum", lambda x, out: torch.cumsum(x, 1, out=out)),
+        short={"ROWS": 4096, "LENGTH": 64},
+        flat={"ROWS": 1, "LENGTH": 1 << 22},
+    ),
+    "running_sum_columns": Row("running_sum_columns", lambda x, out: torch.cumsum(x, 0, out=out)),
+    **_sized(
+        Row("top_k", lambda x, values, _: tuple(torch.topk(x, values.shape[1]))),
+        few={"K": 5},
+        many={"K": 256},
+        experts={"ROWS": 4096, "LENGTH": 64, "K": 8},
+        two_experts={"ROWS": 4096, "LENGTH": 8, "K": 2},
+    ),
     "rotate_halves": Row("rotate_halves", _rotate, prepare=_angles),
     "last_below": Row(
         "last_below", lambda rising, limits, _: (rising < limits[:, None]).sum(1) - 1, prepare=_rising

@@ -12,14 +12,14 @@ from tunery_core.errors import BadInput
 from tunery_core.global_functions import replaced
 from tunery_core.ir import find, same
 from tunery_core.nodes import PrimFunc
-from tunery_models import attention, bounds, constants, indices, layouts, products, views
+from tunery_models import attention, bounds, constants, indices, layouts, products, scans, scatters, views
 from tunery_models.gpu_kernels import is_scheduled
 from tunery_models.graph import Module, bindings, op_name, relax_functions, rewriting
 from tunery_models.inlining import inlined
 
 # TVM's kinds of operator, by which it fuses.
 INJECTIVE, TAKES_EPILOGUE, OPAQUE = 2, 4, 8
-# TVM's build picks their code by target.
+# TVM's build picks their code by target. Most scans, top-k and scatters have become workloads by then.
 LEFT_TO_TVM = (
     *("sort", "argsort", "topk", "bucketize", "cumsum", "cumprod"),
     *("scatter_nd", "scatter_elements", "multinomial_from_uniform"),
@@ -52,6 +52,7 @@ def grouped(mod: Module) -> Module:
         rewriting(constants.fold_layout, views.as_reshape),
         rewriting(products.transposed_result),
         rewriting(products.transposed_operands),
+        rewriting(scans.as_kernel, scatters.as_kernel),
         transform.LegalizeOps(skip_ops=[f"relax.{op}" for op in ("reshape", *LEFT_TO_TVM)]),
         transform.AnnotateTIROpPattern(),
         _pass(_with_fusion_kinds),
@@ -128,8 +129,10 @@ def _with_folded_constants(mod: Module) -> Module:
 def _with_fusion_kinds(mod: Module) -> Module:
     """TVM ends a kernel at each reduction. Passed off as injective, those of a norm stay in one kernel."""
     for name, func in mod.functions_items():
-        if isinstance(func, tirx.PrimFunc) and (is_scheduled(func) or _reduces_rows(func)):
-            mod[name] = func.with_attr("op_pattern", OPAQUE if is_scheduled(func) else INJECTIVE)
+        if not isinstance(func, tirx.PrimFunc):
+            continue
+        if (is_apart := is_scheduled(func) or scans.OPERATOR in func.attrs) or _reduces_rows(func):
+            mod[name] = func.with_attr("op_pattern", OPAQUE if is_apart else INJECTIVE)
     return mod
 
 

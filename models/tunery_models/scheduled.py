@@ -15,10 +15,11 @@ from tunery_models.graph import Module
 from tunery_models.kernels import Kernel
 from tunery_models.lowering import OPAQUE
 from tunery_models.packing import Packer, packers_of, with_packed_weights
+from tunery_models.scans import with_unscheduled_as_operators
 from tunery_rules.empty_case import empty_case
 
 # Otherwise TVM's build for a GPU would schedule and fuse it again.
-_FINISHED = {"tirx.is_scheduled": True, "op_pattern": OPAQUE, MENDED: True}
+FINISHED = {"tirx.is_scheduled": True, "op_pattern": OPAQUE, MENDED: True}
 
 
 def with_schedules(mod: Module, results: Mapping[Kernel, Result], default: Json | None = None) -> Module:
@@ -41,7 +42,7 @@ def with_schedules(mod: Module, results: Mapping[Kernel, Result], default: Json 
             )
     mod = with_packed_weights(mod, packers)
     for backend in [backend_of(target)] if target else [b for b in BACKENDS.values() if not b.on_host]:
-        mod = backend.models.marked(mod, target)
+        mod = backend.models.marked(mod if backend.on_host else with_unscheduled_as_operators(mod), target)
     return mod.with_attr("target", tvm.target.Target(target)) if target else mod
 
 
@@ -57,7 +58,7 @@ def _finished(result: Result) -> tuple[PrimFunc, list[Packer]]:
         func = case.beside(func, backend.kind)
     elif packers := packers_of(func, result.target):
         func = without_packers(func, [packer.pack for packer in packers])
-    return backend.models.for_model(func, result).with_attrs(_FINISHED).without_attr("global_symbol"), packers
+    return backend.models.for_model(func, result).with_attrs(FINISHED).without_attr("global_symbol"), packers
 
 
 def _reach(target: Json) -> tuple[str, int, int]:

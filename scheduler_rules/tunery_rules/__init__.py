@@ -18,6 +18,7 @@ BUILT_IN = {
     "cpu_scan": ("cpu.scan:RULE", 1),
     "cpu_top_k": ("cpu.top_k:RULE", 1),
     "cpu_update": ("cpu.update:RULE", 1),
+    "cpu_inner_sums": ("cpu.inner_sums:RULE", 1),
     "cpu_general": ("cpu.general:RULE", 1),
     "cpu_imported": ("imported.rules:CPU", 1),
     "cuda_attention": ("cuda.attention.rules:PLAIN", 1),

@@ -5,7 +5,9 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from tvm import te, topi
 
+from tests.scheduler_rules import scans, test_updates, top_ks
 from tests.support.oracles import ORACLES, softmax
+from tests.support.recurrences import damped
 from tests.support.samples import (
     CPU,
     analysis_of,
@@ -37,7 +39,17 @@ PLANES = {"rule": "cpu_planes", "block": [4, 4], "step": [2, 8], "vectorize": 4}
 GENERAL = {"rule": "cpu_general"}
 ATTENTION = {"rule": "cpu_attention", "block": [16, 32]}
 QUANTIZED = {"rule": "cpu_quantized", "block": [8, 64], "step": [2, 16], "vectorize": CPU.vector_bytes // 4}
+SCAN = {"rule": "cpu_scan"}
+TOP_K = {"rule": "cpu_top_k"}
 CHANGES = [
+    ("recurrence", {"rule": "cpu_inner_sums"}, "vectorize", 4),
+    ("recurrence", {"rule": "cpu_inner_sums"}, "parallel", True),
+    ("scan", SCAN, "vectorize", 8),
+    ("scan", SCAN, "rows", 2),
+    ("scan", SCAN, "parallel", True),
+    ("top_k", TOP_K, "step", 8),
+    ("top_k", TOP_K, "vectorize", 2),
+    ("top_k", TOP_K, "parallel", True),
     ("quantized", QUANTIZED, "block", [4, 32]),
     ("quantized", QUANTIZED, "step", [4, 32]),
     ("quantized", QUANTIZED, "parallel", True),
@@ -136,6 +148,11 @@ def test_a_specialised_rule_leads_and_every_other_says_why_not(path, isa):
 @pytest.mark.every(3)
 def test_each_field_changes_the_code_and_keeps_the_result(name, hint, field, value):
     made = {"convolution": squashed_convolution, "quantized": squashed_bytes}
+    made |= {
+        "recurrence": damped,
+        "scan": lambda: (scans.accumulator(scans.Case()), lambda x, _: 1 + x.cumsum(1)),
+        "top_k": lambda: (top_ks.shifting(top_ks.Case()), lambda x, *_: np.argsort(-x)[:, :4]),
+    }
     script, oracle = made[name]() if name in made else (sample(name), ORACLES[name])
     analysis = analysis_of(script)
     assert check(analysis, hint, oracle) != check(analysis, hint | {field: value}, oracle)
@@ -145,6 +162,7 @@ def test_no_field_is_left_out_of_that():
     changed = {(hint["rule"], field) for _, hint, field, _ in CHANGES} | {("cpu_elementwise", "inline_exp")}
     # It has one right value on a device.
     changed.add(("cpu_quantized", "vectorize"))
+    changed |= {("cpu_update", field) for _, field, _ in test_updates.CHANGES}
     assert changed == {(rule.name, field) for rule in CPU_RULES for field in rule.hint.model_fields}
 
 

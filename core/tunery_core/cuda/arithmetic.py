@@ -34,7 +34,7 @@ def before_lowering(func: PrimFunc) -> PrimFunc:
 def after_lowering(kernel: PrimFunc) -> PrimFunc:
     """For what TVM's own passes would fold again, or make."""
     body = rewrite(unpacked_in_pairs(with_cuda_fma(kernel.body)), (*_OVERFLOWING, tirx.BitwiseNot), _wrapping)
-    return kernel.with_body(rewrite(rewrite(body, tirx.FloatImm, _double), tirx.Broadcast, _broadcast))
+    return kernel.with_body(rewrite(rewrite(body, tirx.FloatImm, _printable), tirx.Broadcast, _broadcast))
 
 
 def _extreme(node: Expr) -> Expr:
@@ -90,9 +90,11 @@ def _wrapping(node: Expr) -> Expr:
     return tirx.Cast(dtype, type(node)(*(x.astype(_PROMOTED[dtype]) for x in operands)))
 
 
-def _double(constant: Expr) -> Expr:
-    """TVM prints fifteen decimal places, so 1e-30 would become 0."""
+def _printable(constant: Expr) -> Expr:
+    """TVM prints fifteen decimal places, so 1e-30 would become 0; and an infinite bfloat16 as `inff`."""
     value = constant.value
+    if dtype_of(constant) == "bfloat16" and not math.isfinite(value):
+        return tirx.call_pure_extern("bfloat16", "__float2bfloat16_rn", tirx.FloatImm("float32", value))
     if dtype_of(constant) != "float64" or not math.isfinite(value) or float(f"{value:.15f}") == value:
         return constant
     (bits,) = struct.unpack("q", struct.pack("d", value))

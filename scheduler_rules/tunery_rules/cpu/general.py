@@ -39,7 +39,9 @@ def propose(analysis: Analysis, device: Device) -> Iterator[GeneralHint]:
 
 
 def estimate(analysis: Analysis, device: Device, hint: GeneralHint) -> float:
-    cycles = 2.0 * max(analysis.flops, sum(block.count for block in analysis.blocks))
+    # Without a normal form, a store mostly waits for an earlier one or for a test of data.
+    each = 8.0 if analysis.no_normal_form else 2.0
+    cycles = each * max(analysis.flops, sum(block.count for block in analysis.blocks))
     for block in (block for block in analysis.blocks if block.reduced and block.spatial):
         along = block.stores[0].contiguous
         strided = along is not None and any(

@@ -10,6 +10,8 @@ _DEFAULTS = (
     "cpu_planes",
     "cpu_reduction",
     "cpu_elementwise",
+    "cpu_scan",
+    "cpu_top_k",
     "cpu_update",
 )
 

@@ -13,7 +13,7 @@ from tunery_rules.passes.fragments import infer_fragments
 from tunery_rules.passes.permuted_layout import check_annotations
 from tunery_rules.writing.code import function_of
 
-_UNFUSED = "mma", "wmma", "contraction", "reduction", "transpose", "elementwise", "update"
+_UNFUSED = "mma", "wmma", "contraction", "reduction", "transpose", "elementwise", "scan", "top_k", "update"
 
 
 def _checked(func: PrimFunc, device: Device) -> PrimFunc:

@@ -152,7 +152,7 @@ def test_symbolic_sizes_and_scalars_and_kernels_that_cant_be_tuned(capsys):
         tunery.tune_module(mod, "cpu", shape={"m": 4})
     tuned = tunery.tune_module(mod, "cpu", shape={"n": 64}, trials=1)
     said = capsys.readouterr().err
-    assert "1 of 3 kernels scheduled" in said and said.count("is left as it was") == 2
+    assert "2 of 3 kernels scheduled" in said and said.count("is left as it was") == 1
     x = RNG.random((7, 3), np.float32)
     (out,) = run(tuned, x, 1.5, tvm_ffi.Shape([7]), target=tuned.attrs["target"])
     assert_allclose(out, np.cbrt(np.cumsum(x * 1.5)), rtol=1e-5)

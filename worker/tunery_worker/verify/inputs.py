@@ -34,6 +34,8 @@ class Parameter(Frozen):
     written: bool = False
     # Of indices and shifts: the start and the stop of the values that are safe.
     allowed: tuple[int, int] | None = None
+    # It decides where something is stored.
+    scatters: bool = False
 
 
 class Recipe(Frozen):
@@ -80,6 +82,7 @@ def make_inputs(recipe: Recipe, kind: InputKind, earlier: Sequence[Argument] = (
         if param.allowed or dtype == "bool":
             start, stop = param.allowed or (0, 2)
             values = rng.integers(start, min(stop, _largest(dtype) + 1), shape)
+            values = _with_duplicates(values) if param.scatters and kind in ("integers", "tied") else values
         elif kind == "integers":
             values = _small_integers(rng, shape, recipe.headroom, dtype if _is_float(dtype) else "int8")
         elif _is_float(dtype):
@@ -120,6 +123,19 @@ def _hazardous(recipe: Recipe, kind: InputKind, arguments: list[Argument]) -> li
     reals[0][...] = large
     np.copyto(reals[0], -large if kind == "cancelling" else 1 / large, "unsafe", odd)
     return arguments
+
+
+def _with_duplicates(indices: Array) -> Array:
+    """Along each axis, some neighbours are equal, and some places that are far apart.
+
+    Arrays of one shape get them at the same places, so that pairs of indices repeat too.
+    """
+    for axis in range(np.ndim(indices)):
+        lines, rng = np.moveaxis(indices, axis, 0), np.random.default_rng(axis)
+        lines[1::8], length = lines[:-1:8], len(lines)
+        copies = rng.integers(max(length, 1), size=(2, length // 4))
+        lines[copies[0]], lines[-1:] = lines[copies[1]], lines[:1]
+    return indices
 
 
 def _is_float(dtype: str) -> bool:
@@ -190,6 +206,7 @@ def _small_integers(rng: np.random.Generator, shape: tuple[int, ...], headroom: 
     values = _drawn(rng, shape, dtype, lambda n: choices[rng.integers(0, len(choices), n, np.uint8)])
     if headroom < 1 and shape:
         kept = rng.random(shape, np.float32) < headroom
-        kept[..., :1] = kept[..., -1:] = True
+        rows = np.atleast_1d(kept.squeeze())
+        rows[..., :1] = rows[..., -1:] = True
         values[~kept] = 0
     return values

@@ -1,0 +1,270 @@
+"""A function without a normal form, as serial code that runs for each of its independent rows."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tvm import ir, sym, tirx
+
+from tunery_core.evaluate import Undecidable, size_of
+from tunery_core.extremes import with_nan_in_argmaxes
+from tunery_core.ir import (
+    Access,
+    accesses,
+    constant,
+    dtype_of,
+    find,
+    is_constant,
+    loads,
+    nest_of,
+    rewrite,
+    same,
+    scalars,
+    sequence,
+    slope,
+    sources,
+    statements,
+    substitute,
+)
+from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
+from tunery_rules.analysis.fused_loops import with_plain_indices
+from tunery_rules.passes.compaction import without_blocks
+
+_MOST_NESTS = 6
+_MOST_NAMED_NODES = 200
+
+
+class Unrecognised(Exception):
+    """The code is not of the pattern. The message says why."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """`body` has plain loops, and uses the variables of `loops`, which count from 0."""
+
+    loops: tuple[Stmt, ...]
+    body: Stmt
+    # What each row has for itself. No value passes through it from one row to the next.
+    scratch: tuple[Var, ...]
+    func: PrimFunc
+    sizes: Mapping[Var, int]
+
+    @property
+    def variables(self) -> list[Var]:
+        return [loop.loop_var for loop in self.loops]
+
+    @property
+    def extents(self) -> list[Expr]:
+        return [
+            loop.extent.astype("int32")
+            if analyzer_of(self.func).can_prove(loop.extent >= 0)
+            else tirx.max(loop.extent.astype("int32"), 0)
+            for loop in self.loops
+        ]
+
+    def at(self, places: Sequence[Expr]) -> dict[Var, Expr]:
+        return {var: at.astype(dtype_of(var)) for var, at in zip(self.variables, places, strict=True)}
+
+    def size(self, extent: Expr) -> int:
+        return max(1, size_of(extent, self.sizes))
+
+    def stride(self, code: Stmt | Expr, var: Var) -> int:
+        """How far a step of `var` moves the access to a parameter that it moves most, with its sign."""
+        places = [(x.source, x.indices) for x in loads(code)]
+        places += [(x.buffer, x.indices) for x in find(code, tirx.BufferStore)]
+        steps = [0]
+        for buffer, indices in (place for place in places if place[0] not in set(self.scratch)):
+            steps.append(0)
+            for index, extent in zip(indices, buffer.shape, strict=True):
+                own = slope(index, var) if var in set(scalars(index)) else 0
+                steps[-1] = steps[-1] * self.size(extent) + (own or 0)
+        return max(steps, key=abs)
+
+
+def rows_of(func: PrimFunc, sizes: Mapping[Var, int]) -> Rows:
+    """Several nests over the same rows become one. Raises Unrecognised."""
+    body = without_blocks(with_nan_in_argmaxes(func)).body
+    body = _without_names(rewrite(body, (tirx.AllocBuffer, tirx.Evaluate), lambda _: tirx.Evaluate(0)))
+    scratch = [buffer for buffer in written(body) if buffer not in set(func.params)]
+    analyzer = analyzer_of(func)
+    nests = [with_plain_indices(rewrite(nest, tirx.For, _plain), analyzer) for nest in steps_of(body)]
+    found = [_row_loops(nest, scratch, analyzer) for nest in nests[:_MOST_NESTS]]
+    loops = min(found, key=len, default=[]) if len(nests) <= _MOST_NESTS else []
+    parts = [_for_row(nest, own, loops) for nest, own in zip(nests, found, strict=False)] if loops else nests
+    body = _with_starts_first(sequence(parts), analyzer)
+    if not all(_is_row(loop.loop_var, body, scratch) for loop in loops):
+        raise Unrecognised("its loop nests don't work on the same rows")
+    try:
+        for extent in (loop.extent for loop in loops):
+            size_of(extent, sizes)
+    except Undecidable:
+        raise Unrecognised("the number of rows is not known ahead") from None
+    own = []
+    for buffer in scratch:
+        body, private = _for_one_row(body, buffer, {loop.loop_var for loop in loops})
+        own.append(private)
+    return Rows(tuple(loops), body, tuple(own), func, sizes)
+
+
+def analyzer_of(func: PrimFunc) -> sym.Analyzer:
+    """No schedule runs where a dimension is 0."""
+    analyzer = sym.Analyzer()
+    shapes = (extent for param in func.params if tirx.is_buffer_var(param) for extent in param.shape)
+    for var in {extent for extent in shapes if isinstance(extent, ir.Var)}:
+        analyzer.bind(var, ir.Range(tirx.const(1, dtype_of(var)), tirx.const(2**31 - 1, dtype_of(var))))
+    return analyzer
+
+
+def steps_of(stmt: Stmt) -> list[Stmt]:
+    return [step for step in statements(stmt) if not isinstance(step, tirx.Evaluate)]
+
+
+def written(code: Stmt | Sequence[Stmt]) -> list[Var]:
+    return list(dict.fromkeys(store.buffer for store in find(code, tirx.BufferStore)))
+
+
+def serial(var: Var, extent: Expr, body: Stmt) -> Stmt:
+    return tirx.For(var, tirx.const(0, dtype_of(var)), extent, tirx.ForKind.SERIAL, body)
+
+
+def relocated(root: Stmt, element: Callable[[Var, list[Expr]], tuple[Var, list[Expr]]]) -> Stmt:
+    """With each load and store at the buffer and the indices that `element` gives for its own."""
+
+    def store(old: Stmt) -> Stmt:
+        buffer, indices = element(old.buffer, list(old.indices))
+        return tirx.BufferStore(buffer, old.value, indices)
+
+    root = rewrite(root, ir.TensorLoad, lambda x: tirx.BufferLoad(*element(x.source, list(x.indices))))
+    return rewrite(root, tirx.BufferStore, store)
+
+
+def _plain(loop: Stmt) -> Stmt:
+    var, body = loop.loop_var, sequence(steps_of(loop.body))
+    if is_constant(loop.extent, 1):
+        return substitute(body, {var: loop.min})
+    return serial(
+        var, loop.extent, body if is_constant(loop.min, 0) else substitute(body, {var: var + loop.min})
+    )
+
+
+def _without_names(body: Stmt) -> Stmt:
+    """But for those of values that may change."""
+    changing, values = set(written(body)), dict[Var, Expr]()
+    for bind in find(body, tirx.Bind):
+        value = substitute(bind.value, values)
+        kept = {other.var for other in find(body, tirx.Bind)} & set(scalars(value))
+        if (
+            not kept
+            and changing.isdisjoint(sources(value))
+            and len(find(value, ir.Expr)) <= _MOST_NAMED_NODES
+        ):
+            values[bind.var] = value
+    return substitute(rewrite(body, tirx.Bind, lambda x: tirx.Evaluate(0) if x.var in values else x), values)
+
+
+def _with_starts_first(body: Stmt, analyzer: sym.Analyzer) -> Stmt:
+    """What a loop begins with in its first iteration alone goes before it, as a `T.init` does."""
+
+    def hoisted(loop: Stmt) -> Stmt:
+        first, *rest = steps_of(loop.body) or [loop.body]
+        var, zero = loop.loop_var, tirx.const(0, dtype_of(loop.loop_var))
+        if not rest or not isinstance(first, tirx.IfThenElse) or first.else_case is not None:
+            return loop
+        if not same(first.condition, tirx.EQ(var, zero)) or not analyzer.can_prove(loop.extent > 0):
+            return loop
+        return sequence([substitute(first.then_case, {var: zero}), serial(var, loop.extent, sequence(rest))])
+
+    return rewrite(body, tirx.For, hoisted)
+
+
+def _without_loops(nest: Stmt, taken: Sequence[Stmt]) -> Stmt:
+    loops, body = nest_of(nest)
+    for loop in reversed(loops):
+        if not any(loop.same_as(other) for other in taken):
+            body = serial(loop.loop_var, loop.extent, body)
+    return body
+
+
+def _row_loops(nest: Stmt, scratch: Sequence[Var], analyzer: sym.Analyzer) -> list[Stmt]:
+    loops, found = nest_of(nest)[0], list[Stmt]()
+    variables = {loop.loop_var for loop in loops}
+    for loop in itertools.takewhile(lambda x: not loads(x.extent), loops):
+        if variables & set(scalars(loop.extent)):
+            break
+        if _is_row(
+            loop.loop_var, _with_starts_first(_without_loops(nest, [*found, loop]), analyzer), scratch
+        ):
+            found.append(loop)
+    return found
+
+
+def _for_row(nest: Stmt, own: Sequence[Stmt], loops: Sequence[Stmt]) -> Stmt:
+    left, taken = list(own), []
+    for loop in loops:
+        at = next((at for at, other in enumerate(left) if same(other.extent, loop.extent)), None)
+        if at is None:
+            raise Unrecognised("its loop nests don't work on the same rows")
+        taken.append(left.pop(at))
+    names = {old.loop_var: new.loop_var for old, new in zip(taken, loops, strict=True)}
+    return substitute(_without_loops(nest, taken), names)
+
+
+def _is_row(var: Var, body: Stmt, scratch: Sequence[Var]) -> bool:
+    found = accesses(body)
+    for buffer in written(body):
+        uses = [use for use in found if use.buffer.same_as(buffer)]
+        if not _row_axes(uses, {var}) and not (buffer in set(scratch) and _is_set_before_use(uses)):
+            return False
+    return True
+
+
+def _row_axes(uses: Sequence[Access], variables: set[Var]) -> list[int]:
+    """Those on which every access has the variable of a row."""
+    return [
+        axis
+        for axis, index in enumerate(uses[0].indices)
+        if isinstance(index, ir.Var)
+        and index in variables
+        and all(same(x.indices[axis], index) for x in uses)
+    ]
+
+
+def _is_set_before_use(uses: Sequence[Access]) -> bool:
+    """Is each load preceded by stores to all elements, in whatever branch and loops it shares with them?"""
+    shape = list(uses[0].buffer.shape)
+    for at, load in enumerate(uses):
+        if load.value is not None:
+            continue
+        shared, cells = {loop.var for loop in load.loops}, set()
+        stores = (x for x in uses[:at] if x.value is not None)
+        for store in (x for x in stores if same(list(x.guards), list(load.guards[: len(x.guards)]))):
+            own = {loop.var: loop.extent for loop in store.loops if loop.var not in shared}
+            if not own and not loads(list(store.indices)) and same(store.indices, load.indices):
+                break
+            spans = [own.pop(x, None) if isinstance(x, ir.Var) else x + 1 for x in store.indices]
+            moving = (x for x in store.indices if not isinstance(x, ir.Var) and not is_constant(x, 0))
+            if not own and not list(moving) and all(map(_spans, spans, shape)):
+                break
+            if len(shape) == 1 and shared.issuperset(loop.var for loop in store.loops):
+                cells.add(constant(store.indices[0]))
+        else:
+            if len(shape) != 1 or not cells.issuperset(range(constant(shape[0]) or 1 << 62)):
+                return False
+    return True
+
+
+def _spans(extent: Expr | None, length: Expr) -> bool:
+    return extent is not None and same(extent.astype("int64"), length.astype("int64"))
+
+
+def _for_one_row(body: Stmt, buffer: Var, variables: set[Var]) -> tuple[Stmt, Var]:
+    dropped = _row_axes([use for use in accesses(body) if use.buffer.same_as(buffer)], variables)
+
+    def kept(parts: Sequence[Expr], otherwise: int) -> list[Expr]:
+        return [part for axis, part in enumerate(parts) if axis not in dropped] or [tirx.const(otherwise)]
+
+    own = tirx.decl_buffer(kept(buffer.shape, 1), buffer.dtype, buffer.name, scope="local")
+
+    return relocated(
+        body, lambda x, indices: (own, kept(indices, 0)) if x.same_as(buffer) else (x, indices)
+    ), own

@@ -1,0 +1,1 @@
+"""Recognises a top-k by running its code on elements of which only the order is known."""
