@@ -7,10 +7,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.support.fenced import fenced
 from tests.support.results import hints_for, loaded, result_for
-from tests.support.samples import CPU, buffer, function, workload
-from tunery_core.errors import BadInput
+from tests.support.samples import CPU, analysis_of, buffer, function, workload
+from tunery_core.errors import BadInput, Error
 from tunery_core.gpus import catalogue_device
 from tunery_core.script.functions import functions_of
+from tunery_worker.verify.verifier import Verifier
 
 A100 = catalogue_device("a100", emulated=True)
 DEVICES = pytest.mark.parametrize(
@@ -215,3 +216,28 @@ def test_an_assertion_is_tested_before_each_call(spelling):
 def test_an_assertion_on_data_is_refused():
     with pytest.raises(BadInput, match="only sizes and integer parameters"):
         workload(block("y[v] = x[v]", before="assert x[0] > 0\n"))
+
+
+def test_a_store_to_scratch_at_a_sentinel_is_left_out_and_named():
+    before = SCRATCH.format("") + "t[0] = x[3]\n"
+    script = block("y[v] = x[v] * t[0]", before=f"{before}t[-1] = x[4]\n")
+    assert workload(script).key == workload(block("y[v] = x[v] * t[0]", before=before)).key
+    assert functions_of(script)[0].notice == "its stores to t at a negative index are left out"
+    with pytest.raises(BadInput, match="y is written out of bounds: index -1"):
+        workload(block("y[v] = x[v]", before="y[-1] = x[4]\n"))
+
+
+def test_a_name_for_a_loops_variable_may_enter_a_block():
+    script = block("y[v] = x[half]").replace("        with", "        half = i // 2\n        with")
+    assert_array_equal(run(script, CPU, X), X[np.arange(64) // 2])
+
+
+def test_truth_values_are_compared():
+    script = block("y[v] = T.Select((x[v] > 0 and v < 40) == T.bool(False), x[v], T.float32(9))")
+    assert_array_equal(run(script, CPU, X), np.where((X > 0) & (np.arange(64) < 40), 9, X))
+
+
+def test_generated_indices_that_all_stray_ask_for_the_callers_own():
+    script = block("y[at[v] - 100 * at[63 - v] - 64] = x[v]", f"{buffer('at', (64,), 'int32')}, {VECTORS}")
+    with pytest.raises(Error, match=r"on generated inputs, .*out of bounds.*inputs of your own"):
+        Verifier(analysis_of(script), CPU).cases()

@@ -158,7 +158,9 @@ def _sampled_index(
     def load(node: Expr) -> Any:
         if is_float(dtype_of(node)):
             raise Undecidable
-        return data.setdefault(str(node), allowed.start + draw(len(allowed)))
+        if (text := str(node)) not in data:
+            data[text] = allowed.start + draw(len(allowed))
+        return data[text]
 
     live = np.array(True)
     for loop in loops:
