@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tests.scheduler_rules import scans, top_ks
-from tests.support.emulated import analysis_of, lowered, run_lowered, top_hint
-from tests.support.samples import CPU, ROOT, arguments_for, compile_script, compiled
+from tests.support.emulated import analysis_of, lowered, run_emulated, run_lowered, top_hint
+from tests.support.samples import CPU, ROOT, arguments_for, buffer, compile_script, compiled, function
 from tunery_core.errors import WrongResult
 from tunery_core.gpus import catalogue_device
 from tunery_rules.analysis.scan import scan_of
@@ -28,7 +28,7 @@ def changed(script, old, new):
         (changed(scans.previous_element(SCAN), "y[i, j - 1, c]", "y[i, j // 2, c]"), "didn't write"),
         (
             changed(scans.accumulator(SCAN), "total[0] = T.float32(1)", "y[i, 0, c] = T.float32(1)"),
-            "a loop of its own",
+            "before its row has set it",
         ),
         (changed(scans.in_place(SCAN), "y[i, j, c] +", "y[i, j, c] + y[i, 0, c] +"), "takes 2 values"),
     ],
@@ -75,6 +75,21 @@ def test_a_gpu_is_filled_and_its_accesses_are_coalesced(script, is_long):
     report = run_lowered(kernel, A100, arguments)
     for traffic in (report.loads[0], *(report.stores[at] for at in range(1, len(arguments)))):
         assert traffic.coalescing > 0.95
+
+
+def test_rows_that_lie_in_one_flat_array_are_scanned_unless_they_overlap():
+    def script(width):
+        body = f"""
+for i in range(5):
+    y[i * {width}] = x[i * {width}]
+    for j in range(1, 40):
+        y[i * {width} + j] = y[i * {width} + j - 1] + x[i * {width} + j]"""
+        return function(f"{buffer('x', (200,), 'int32')}, {buffer('y', (200,), 'int32')}", body)
+
+    x, y = arguments_for(analysis_of(script(40)).func)
+    run_emulated(script(40), A100, top_hint(script(40), A100, "cuda_scan"), [x, y])
+    np.testing.assert_array_equal(y, x.reshape(5, 40).cumsum(1).ravel())
+    assert isinstance(scan_of(analysis_of(script(39))), str)
 
 
 LENGTH = 20_000

@@ -123,6 +123,20 @@ def masking(c):
     return c.in_passes(copy, _challenge(c, "left[j]"), f"\nleft[at[0]] = {c.start}", left=(c.length, c.dtype))
 
 
+def from_the_first(c):
+    body = f"""
+for j in range({c.length}):
+    left[j] = {c.x("j")}
+for r in range({c.k}):
+    best[0] = left[0]
+    at[0] = 0
+    for j in range(1, {c.length}):{indent(_challenge(c, "left[j]"), "        ")}
+    values[i, r] = best[0]
+    indices[i, r] = T.Cast("{c.index}", at[0])
+    left[at[0]] = {c.start}"""
+    return c.script(body, best=(1, c.dtype), at=(1, "int32"), left=(c.length, c.dtype))
+
+
 def masking_the_input(c):
     return c.in_passes("", _challenge(c, c.x("j")), f"\n{c.x('at[0]')} = {c.start}")
 
@@ -166,5 +180,5 @@ for j in range({c.length}):
 
 SPELLINGS = (
     *(chain_of_tests, with_an_epilogue, shifting, bubbling, carrying),
-    *(masking, masking_the_input, flagging, excluding, below_the_last, counting),
+    *(masking, from_the_first, masking_the_input, flagging, excluding, below_the_last, counting),
 )

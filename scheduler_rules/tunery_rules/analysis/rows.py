@@ -10,6 +10,7 @@ from tunery_core.evaluate import Undecidable, size_of
 from tunery_core.extremes import with_nan_in_argmaxes
 from tunery_core.ir import (
     Access,
+    Nodes,
     accesses,
     constant,
     dtype_of,
@@ -68,7 +69,7 @@ class Rows:
     def size(self, extent: Expr) -> int:
         return max(1, size_of(extent, self.sizes))
 
-    def stride(self, code: Stmt | Expr, var: Var) -> int:
+    def stride(self, code: Expr | Sequence[object], var: Var) -> int:
         """How far a step of `var` moves the access to a parameter that it moves most, with its sign."""
         places = [(x.source, x.indices) for x in loads(code)]
         places += [(x.buffer, x.indices) for x in find(code, tirx.BufferStore)]
@@ -94,6 +95,9 @@ def rows_of(func: PrimFunc, sizes: Mapping[Var, int]) -> Rows:
     body = _with_starts_first(sequence(parts), analyzer)
     if not all(_is_row(loop.loop_var, body, scratch) for loop in loops):
         raise Unrecognised("its loop nests don't work on the same rows")
+    for buffer in () if loops else scratch:
+        if not _is_set_before_use([use for use in accesses(body) if use.buffer.same_as(buffer)]):
+            raise Unrecognised(f"an element of {buffer.name} may be read before its row has set it")
     try:
         for extent in (loop.extent for loop in loops):
             size_of(extent, sizes)
@@ -127,7 +131,7 @@ def serial(var: Var, extent: Expr, body: Stmt) -> Stmt:
     return tirx.For(var, tirx.const(0, dtype_of(var)), extent, tirx.ForKind.SERIAL, body)
 
 
-def relocated(root: Stmt, element: Callable[[Var, list[Expr]], tuple[Var, list[Expr]]]) -> Stmt:
+def relocated(root: Nodes, element: Callable[[Var, list[Expr]], tuple[Var, list[Expr]]]) -> Nodes:
     """With each load and store at the buffer and the indices that `element` gives for its own."""
 
     def store(old: Stmt) -> Stmt:
@@ -213,9 +217,23 @@ def _is_row(var: Var, body: Stmt, scratch: Sequence[Var]) -> bool:
     found = accesses(body)
     for buffer in written(body):
         uses = [use for use in found if use.buffer.same_as(buffer)]
-        if not _row_axes(uses, {var}) and not (buffer in set(scratch) and _is_set_before_use(uses)):
+        is_apart = _row_axes(uses, {var}) or (buffer not in set(scratch) and _is_flat_row(uses, var))
+        if not is_apart and not (buffer in set(scratch) and _is_set_before_use(uses)):
             return False
     return True
+
+
+def _is_flat_row(uses: Sequence[Access], var: Var) -> bool:
+    """Is the first index always `var * width` and something in `range(width)`?"""
+    width = slope(uses[0].indices[0], var) if uses[0].indices else None
+    for use in uses if width else ():
+        analyzer = sym.Analyzer()
+        for loop in use.loops:
+            analyzer.bind(loop.var, ir.Range.from_min_extent(loop.start, loop.extent))
+        rest = analyzer.simplify(use.indices[0] - var * width)
+        if loads(rest) or not analyzer.can_prove(tirx.all(rest >= 0, rest < width)):
+            return False
+    return bool(width)
 
 
 def _row_axes(uses: Sequence[Access], variables: set[Var]) -> list[int]:

@@ -136,8 +136,8 @@ def _scan(rows: Rows, head: list[Stmt], loop: Stmt, tail: list[Stmt]) -> Scan:
     changed = {write.buffer for write in writes}
     # An element may be read by the step that overwrites it.
     moving = [write for write in writes if _moves(write, step)]
-    carried = [x for x in loads([w.value for w in writes]) if x.source in changed]
-    carried = distinct([x for x in carried if not any(_is_at(x, write) for write in moving)])
+    read = [x for x in loads([w.value for w in writes]) if x.source in changed]
+    carried = distinct([x for x in read if not any(_is_at(x, write) for write in moving)])
     if len(carried) != 1:
         raise Unrecognised(f"a step takes {len(carried)} values from earlier ones, and a scan takes one")
     (carry,), scratch = carried, set(rows.scratch)

@@ -141,8 +141,8 @@ def _picked(
 
     def one_round() -> None:
         assign(leader, 0, [x[0] for x in held])
-        for at in range(1, hint.step + carried):
-            challenge(held[0][at], held[1][at])
+        for item in range(1, hint.step + carried):
+            challenge(held[0][item], held[1][item])
         for level in range(group.lanes.bit_length() - 1):
             assign(other, 0, [group.shuffled(x[0], "_xor", 1 << level) for x in leader])
             challenge(other[0][0], other[1][0])
@@ -167,8 +167,8 @@ def _picked(
             with code.when(group.is_real, at < length):
                 assign(held, run, source(at))
                 code.store(held[0], run, without_nan(top, held[0][run]))
-        for slot in range(carried):
-            assign(held, hint.step + slot, [x[slot] for x in picks])
+        for old in range(carried):
+            assign(held, hint.step + old, [x[old] for x in picks])
         with code.loop("round", top.picks) as rank:
             one_round()
             with (
@@ -191,7 +191,7 @@ def _results(top: TopK) -> dict[Var, tuple[list[Expr | None], list[int]]]:
         extents = [
             constant(n) or _NEVER for n, index in zip(buffer.shape, place, strict=True) if index is None
         ]
-        if math.prod(extents) <= _STAGED_ELEMENTS:
+        if math.prod(extents) <= _STAGED_ELEMENTS and set(place).issuperset(rows.variables):
             found[buffer] = place, extents
     return found
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from tunery_core.ir import constant, dtype_of, find, substitute
-from tunery_core.nodes import Expr, Stmt, Var
+from tunery_core.ir import Nodes, constant, dtype_of, find, substitute
+from tunery_core.nodes import Expr, Var
 from tunery_rules.analysis.rows import Rows, relocated
 from tunery_rules.writing.code import Code, product, unravel
 
@@ -32,7 +32,7 @@ class Row:
         self._places, self._values = places, rows.at(places)
         self._arrays: dict[Var, tuple[Var, list[Expr]]] = {}
 
-    def __call__(self, root: Stmt) -> Stmt:
+    def __call__(self, root: Nodes) -> Nodes:
         """Each time with new variables for its loops and names."""
         own = [x.loop_var for x in find(root, tirx.For)] + [x.var for x in find(root, tirx.Bind)]
         root = substitute(root, {var: tirx.Var(var.name, var.ty) for var in own} | self._values)

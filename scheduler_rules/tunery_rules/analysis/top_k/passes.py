@@ -88,18 +88,17 @@ class _Passes:
         machine, rank, ties = self.machine, self.count, self._ties
         if rank == MOST_PICKS:
             raise Unrecognised(f"it keeps more than {MOST_PICKS} elements")
-        best, earlier = winner(rank, ties, position=0), [winner(other, ties) for other in range(rank)]
+        best = winner(rank, ties, position=0)
         # An equal may lie only on the side that loses a tie.
         before, after = (
-            Element("other", best.level - (0 if ties == side else 0.5), rank + 0.5, "outsider", position)
+            [
+                Element("other", best.level - (0 if ties == side else 0.5), rank + 0.5, "outsider", position),
+                *(winner(earlier, ties, position) for earlier in range(rank)),
+            ]
             for side, position in (("last", -1), ("first", 1))
         )
         alone = machine.undo(visit(best))
-        changed = (
-            self._settled(visit, [before, *earlier])
-            | set(visit(best))
-            | self._settled(visit, [after, *earlier])
-        )
+        changed = self._settled(visit, before) | set(visit(best)) | self._settled(visit, after)
         for cell in changed | set(alone):
             value = machine.cells.get(cell)
             is_known = isinstance(value, int | float) or (

@@ -120,7 +120,7 @@ def _limited(stmt: Stmt) -> tuple[Expr, int, Stmt]:
                 if loop is not None and isinstance(test, tirx.EQ) and limit.same_as(loop.loop_var):
                     count, done = (
                         constant(loop.extent),
-                        substitute(branch, {limit: counter.astype(dtype_of(limit))}),
+                        substitute(branch, {loop.loop_var: counter.astype(dtype_of(limit))}),
                     )
                 elif loop is None and isinstance(test, (tirx.GT | tirx.GE) if at else (tirx.LT | tirx.LE)):
                     count = (

@@ -13,6 +13,7 @@ from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.analysis.operation import remembered
 from tunery_rules.analysis.rows import Rows, Unrecognised, rows_of, steps_of, written
+from tunery_rules.analysis.top_k.first_element import with_whole_passes
 from tunery_rules.analysis.top_k.insertion import by_insertion
 from tunery_rules.analysis.top_k.interpreter import holds_all
 from tunery_rules.analysis.top_k.order import TIES
@@ -29,19 +30,19 @@ def top_k_of(analysis: Analysis) -> TopK | str:
     if not analysis.no_normal_form or not any(loads(test) for test in find(analysis.func.body, _ORDERINGS)):
         return "no loop keeps the best elements of a row in order"
     try:
-        keys = _keys(rows_of(analysis.func, analysis.sizes))
-        keys.rows.size(keys.length)
+        rows = rows_of(analysis.func, analysis.sizes)
+        found = {greatest: _keys(with_whole_passes(rows, greatest)) for greatest in (True, False)}
+        rows.size(found[True].length)
     except Unrecognised as reason:
         return str(reason)
     except Undecidable:
         return "the length of a row is not known ahead"
     reasons = []
-    for way in _ways(keys):
-        for greatest in (True, False):
-            try:
-                return way(keys, greatest)
-            except Unrecognised as reason:
-                reasons.append(str(reason))
+    for way, (greatest, keys) in itertools.product(_ways(found[True]), found.items()):
+        try:
+            return way(keys, greatest)
+        except Unrecognised as reason:
+            reasons.append(str(reason))
     return f"it is no top-k: {reasons[0]}"
 
 
