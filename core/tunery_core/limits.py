@@ -26,6 +26,9 @@ REFERENCE_BYTES = 1024**3
 # Past either of these, the emulator runs a sample of the grid. It runs some 10^7 iterations a second.
 EMULATED_ITERATIONS = 2**25
 EMULATED_BYTES = 16 * 1024**2
+# The same for a scatter, whose kernels can't be sampled: where they store depends on what they have sorted.
+EMULATED_SCATTER_ITERATIONS = 2**26
+EMULATED_SCATTER_BYTES = 512 * 1024**2
 
 DEFAULT_TRIALS = 32
 # Nothing is timed, so more trials only stand by in case the first ones fail or spill.

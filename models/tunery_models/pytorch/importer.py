@@ -21,6 +21,7 @@ from tunery_core.nodes import Expr
 from tunery_models import indices, widening
 from tunery_models.graph import Module, building, constant, elementwise, rewriting
 from tunery_models.lowering import last_line
+from tunery_models.pytorch import scatters
 from tunery_models.pytorch.guards import assertion
 
 if TYPE_CHECKING:
@@ -99,6 +100,9 @@ class _Importer(ExportedProgramImporter):  # type: ignore[misc]
             "cat.default": self._cat_of_any,
             "embedding.default": self._rows,
             "index_select.default": self._selected,
+            "index_put.default": functools.partial(self._put, self.convert_map["index_put.default"]),
+            "scatter_add.default": self._scatter_reduce,
+            "scatter_reduce.two": self._scatter_reduce,
             "native_group_norm.default": functools.partial(self._in_float32, self._native_group_norm),
             "addmm.default": self._linear_layer,
             "div.Tensor_mode": self._rounded_quotient,
@@ -298,6 +302,16 @@ class _Importer(ExportedProgramImporter):  # type: ignore[misc]
     def _taken(self, table: Expr, index: Expr, axis: int) -> Expr:
         """Not as Relax's `take`, for which a negative index counts from the end: here it is an error."""
         return indices.taken(self.block_builder, table, index, axis)
+
+    def _put(self, with_masks: Callable[[fx.Node], Any], node: fx.Node) -> Expr:
+        data, places, values, *rest = self.retrieve_args(node)
+        if any(index is not None and str(index.ty.dtype) in ("bool", "uint8") for index in places):
+            return with_masks(node)
+        accumulate = rest[0] if rest else node.kwargs.get("accumulate", False)
+        return scatters.index_put(self.block_builder, data, places, values, accumulate)
+
+    def _scatter_reduce(self, node: fx.Node) -> Expr:
+        return scatters.scatter_reduce(*self.retrieve_args(node), **node.kwargs)
 
     def _linear_layer(self, node: fx.Node) -> Expr:
         bias, x, weights = self.retrieve_args(node)

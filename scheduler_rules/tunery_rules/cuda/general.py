@@ -63,8 +63,8 @@ def _nest_seconds(nest: Stmt, analysis: Analysis, device: Device, thread: int) -
 
     threads = max(1, count(loop.extent for loop in _threaded_loops(nest)))
     each = max(1, sum(count(loop.extent for loop in access.loops) for access in accesses(nest)) // threads)
-    stores = (access for access in accesses(nest) if access.value is not None)
-    calls = sum(costly([store.value]) * count(loop.extent for loop in store.loops) for store in stores)
+    stores = ((access.value, access.loops) for access in accesses(nest) if access.value is not None)
+    calls = sum(costly([value]) * count(loop.extent for loop in loops) for value, loops in stores)
     return cost.seconds(
         device,
         blocks=math.ceil(threads / thread),

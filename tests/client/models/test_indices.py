@@ -100,3 +100,17 @@ def test_folded_constants_and_kernels_with_no_result_have_true_values():
 
     got = run(looked_up(relax_module(body, x=[3], y=[3])), small, gap)
     assert_allclose(got, [[*small, np.nan]] * 2, rtol=1e-6)
+
+
+@pytest.mark.every(3)
+@pytest.mark.parametrize("name", ["scatter_elements", "scatter_nd", "index_put"])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("a100", marks=pytest.mark.thorough)])
+def test_a_scatter_is_tuned_and_keeps_the_order_of_its_duplicates(name, target):
+    body, expected = OPERATORS[name]
+    options, reports = {"trials": 1, "emulate": target != "cpu"}, []
+    tuned = tunery.tune_module(with_indices(body), target, report=reports.append, **options)
+    (scatter,) = (func for own, func in tuned.functions_items() if own.name_hint.startswith("scatter"))
+    assert scatter.attrs["tirx.is_scheduled"] and not reports[0].misses
+    if target == "cpu":
+        for picks in ([0, 3], [-1, -4], [2, 2]):
+            assert_array_equal(run(tuned, TABLE, np.array(picks))[0], expected(picks))

@@ -85,6 +85,27 @@ PROGRAMS = {
         normal(3, 3),
         torch.arange(2),
     ),
+    "rows and columns added and copied": lambda: (
+        lambda x, y: (
+            x.index_add(0, y, x[:3], alpha=2).index_add(1, y, x[:, 1:]).index_copy(1, y[:2], x[:, :2])
+        ),
+        normal(5, 4),
+        torch.tensor([3, 0, 3]),
+    ),
+    "indices apart, together, negative and broadcast": lambda: (
+        lambda x, y: torch.ops.aten.index_put(
+            torch.ops.aten.index_put(x, [y, None, y[:, None]], x[0, :, 0], True),
+            [None, y, y - 2],
+            x[:, 0, :2],
+        ),
+        normal(4, 3, 5),
+        torch.tensor([2, -1]),
+    ),
+    "scatters that reduce": lambda: (
+        lambda x, y: x.scatter_add(1, y, x).scatter_reduce(0, y, x * 2, "amax"),
+        normal(3, 4),
+        torch.tensor([[2, 2, 0], [1, 2, 1]]),
+    ),
     "float16 convolutions": lambda: convolutional(torch.float16),
     "bfloat16 convolutions": lambda: convolutional(torch.bfloat16),
     "a bfloat16 transformer": lambda: transformer(torch.bfloat16),

@@ -22,6 +22,8 @@ from tunery_core.shapes import Sizes
 from tunery_core.tensors import Array
 from tunery_emulator import CannotSample, OutOfMemory, Sample
 from tunery_rules.analysis.function import Analysis, analyze
+from tunery_rules.analysis.sections import sections_of
+from tunery_rules.analysis.updates.update import updates_of
 from tunery_worker.calls import Case
 from tunery_worker.verify.compare import compare
 from tunery_worker.verify.covering import covering, ends_and_others
@@ -106,7 +108,16 @@ class EmulatedVerifier(Verifier):
     def is_sampled(self, sizes: Sizes) -> bool:
         func, values = self._analysis.func, dict(zip(self._analysis.sizes, sizes, strict=True))
         held = sum(bytes_of(buffer, values) for buffer in buffers(func))
-        return held > limits.EMULATED_BYTES or iterations(func, values) > limits.EMULATED_ITERATIONS
+        if self._orders_stores:
+            most = limits.EMULATED_SCATTER_BYTES, limits.EMULATED_SCATTER_ITERATIONS
+        else:
+            most = limits.EMULATED_BYTES, limits.EMULATED_ITERATIONS
+        return held > most[0] or iterations(func, values) > most[1]
+
+    @functools.cached_property
+    def _orders_stores(self) -> bool:
+        found = map(updates_of, sections_of(self._analysis) if self._analysis.no_normal_form else [])
+        return any(update.ordered for own in found if not isinstance(own, str) for update in own)
 
     @functools.cached_property
     def _slicer(self) -> Slicer:

@@ -177,7 +177,8 @@ def _without_loops(stmt: Stmt, var: Var, extent: Expr, written: set[Var], taken:
     if isinstance(stmt, tirx.BufferStore) or not written.isdisjoint(sources(heads_of(stmt))):
         return None
     inner = [_without_loops(part, var, extent, written, taken) for part in bodies_of(stmt)]
-    return None if any(part is None for part in inner) else with_bodies(stmt, inner)
+    found = [part for part in inner if part is not None]
+    return with_bodies(stmt, found) if len(found) == len(inner) else None
 
 
 def heads_of(stmt: Stmt) -> list[Expr]:

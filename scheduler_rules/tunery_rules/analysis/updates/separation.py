@@ -79,8 +79,7 @@ def _read(index: Expr, var: Var, local: set[Var], use: Access) -> _Index:
         elif len(moving) == 1 and isinstance(part := moving[0], tirx.FloorMod):
             found.varying.append((rest, part.b if (constant(part.b) or 0) > 0 else None))
         else:
-            is_loop = len(moving) == 1 and isinstance(moving[0], Var)
-            found.varying.append((rest, counts.get(moving[0]) if is_loop else None))
+            found.varying.append((rest, next((n for x, n in counts.items() if same(moving, [x])), None)))
     return found
 
 

@@ -26,7 +26,7 @@ from tunery_core.ir import (
 )
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.function import Analysis
-from tunery_rules.analysis.operation import distinct, remembered
+from tunery_rules.analysis.operation import remembered
 from tunery_rules.analysis.updates.loops import (
     allocated_in,
     distributed,
@@ -291,10 +291,10 @@ def _with_accumulators(body: Stmt, update: Update) -> Stmt:
     """An element that an inner loop keeps updating is held in a register meanwhile."""
     varying = defined_in(body) | stored_in(body)
     for buffer, found in uses_of(body, allocated_in(body)).items():
-        places = distinct([list(use.indices) for use in found])
-        if len(places) > 1 or not any(use.loops and use.value is None for use in found):
+        place = list(found[0].indices)
+        stays = all(same(list(use.indices), place) for use in found)
+        if not stays or not any(use.loops and use.value is None for use in found):
             continue
-        (place,) = places
         safe = any(map(_is_certain, found)) or is_inside(buffer, place, update.loops)
         if safe and varying.isdisjoint([*scalars(place), *sources(place)]):
             cell = tirx.decl_buffer([1], dtype_of(buffer), f"{buffer.name}_held")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from tvm import ir, sym, tirx
 
 from tunery_core.ir import (
+    Nodes,
     call_name,
     constant,
     dtype_of,
@@ -75,7 +76,7 @@ def transpose(code: Code, square: Var, side: int) -> None:
                 code.store(square, row(square, number), tirx.Shuffle(both, picks))
 
 
-def stretches(value: Expr, place: Var, length: int) -> Iterator[tuple[int, int, Expr]]:
+def stretches(value: Nodes, place: Var, length: int) -> Iterator[tuple[int, int, Nodes]]:
     """Cuts the row wherever a test of the place alone changes, and decides those tests."""
     analyzer = sym.Analyzer()
     tests = (test for test in find(value, _INEQUALITIES) if not loads(test) and "int" in dtype_of(test.a))
@@ -94,7 +95,7 @@ def stretches(value: Expr, place: Var, length: int) -> Iterator[tuple[int, int, 
         yield ends[0][0], ends[-1][1], _decided(value, list(zip(linear, outcome, strict=True)))
 
 
-def _decided(value: Expr, outcomes: list[tuple[Expr, bool]]) -> Expr:
+def _decided(value: Nodes, outcomes: list[tuple[Expr, bool]]) -> Nodes:
     def known(test: Expr) -> Expr:
         return next((tirx.const(holds) for other, holds in outcomes if same(other, test)), test)
 

@@ -100,8 +100,12 @@ def _in_registers(code: Code, lane: Var, lanes: int, body: Stmt) -> Stmt:
     return sequence(statements(own.kernel()))
 
 
+def _buffer(node: Expr | Stmt) -> Var:
+    return node.source if isinstance(node, ir.TensorLoad) else node.buffer
+
+
 def _place(node: Expr | Stmt) -> list[Expr]:
-    return [node.source if isinstance(node, ir.TensorLoad) else node.buffer, *node.indices]
+    return [_buffer(node), *node.indices]
 
 
 def _width(run: _Run, lanes: int) -> int:
@@ -117,7 +121,7 @@ def _runs(code: Code, body: Stmt, lane: Var, lanes: int) -> list[_Run]:
     runs: list[_Run] = []
     left: set[Var] = set()
     for node in find(body, (ir.TensorLoad, tirx.BufferStore)):
-        buffer, *indices = _place(node)
+        buffer, indices = _buffer(node), list(node.indices)
         step = step_of(indices[-1], lane) if indices and buffer.scope() == "global" else None
         fixed = unknown.isdisjoint(scalars(indices)) and written.isdisjoint(sources(indices))
         if not step or not 0 < step <= WIDEST_STEP or not fixed or lane in set(scalars(indices[:-1])):

@@ -101,10 +101,10 @@ class SortedList:
 
     def write(self, code: Code, point: Point, write: Writer) -> None:
         own, length = number_at(self.update, point), length_of(self.update)
-        rank = _variable(code, "rank", self.ranks[_place(self.update, point, own)])
+        rank = _variable(code, "rank", self.ranks[*_place(self.update, point, own)])
 
         def entry(at: Expr) -> Expr:
-            return self.entries[_place(self.update, point, at)]
+            return self.entries[*_place(self.update, point, at)]
 
         def shares_key(at: Expr) -> Expr:
             return tirx.if_then_else(tirx.And(at >= 0, at < length), _key_of(entry(at)) == key, False)

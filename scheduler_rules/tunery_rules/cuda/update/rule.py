@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm.s_tir import Schedule
 
 from tunery_core.devices import Device
-from tunery_core.ir import accesses, constant, find, itemsize, loads, scalars, sequence, substitute
+from tunery_core.ir import accesses, constant, find, itemsize, loads, same, scalars, sequence, substitute
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.analysis.operation import costly, distinct
@@ -62,8 +62,12 @@ def propose(analysis: Analysis, device: Device) -> Iterator[UpdateHint]:
         grows = any(constant(duplicates.length_of(update)) is None for update in ordered if update.key)
         fixed = (constant(product([loop.extent for loop in update.independent])) or 0 for update in ordered)
         fits = all(fits_32_bits(update, duplicates.list_extents(update)) for update in ordered)
-        methods = ["serial"] * (not grows or not fits or min(fixed) >= 1 << 15)
-        methods += ["search"] * fits + ["sort"] * (fits and any(update.key for update in ordered))
+        offered: dict[Method, bool] = {
+            "serial": not grows or not fits or min(fixed) >= 1 << 15,
+            "search": fits,
+            "sort": fits and any(update.key for update in ordered),
+        }
+        methods = [method for method, applies in offered.items() if applies]
     stores = [
         use for u in updates if u.columns is not None for use in accesses(u.body) if use.value is not None
     ]
@@ -177,8 +181,17 @@ def _seconds(update: Update, analysis: Analysis, device: Device, hint: UpdateHin
     def launch(threads: int, moved: float, steps: float, trips: float) -> float:
         """The counts are one thread's."""
         blocks, total = math.ceil(threads / hint.thread), threads * moved
-        counts = {"dram_bytes": min(total, analysis.bytes * share), "l2_bytes": total}
-        return cost.seconds(device, blocks, hint.thread, 32, instructions=steps, round_trips=trips, **counts)
+        dram_bytes = min(total, analysis.bytes * share)
+        return cost.seconds(
+            device,
+            blocks,
+            hint.thread,
+            32,
+            dram_bytes=dram_bytes,
+            l2_bytes=total,
+            instructions=steps,
+            round_trips=trips,
+        )
 
     update = update.serial if hint.duplicates == "serial" else update
     length, rows = count(list(update.ordered)), count(update.independent)
@@ -187,9 +200,9 @@ def _seconds(update: Update, analysis: Analysis, device: Device, hint: UpdateHin
     if update.ordered and not update.key:
         along = update.ordered[-1].loop_var
         moved = sum(_bytes(x.source, list(x.indices), along, 1) for x in distinct(loads(list(update.guards))))
-        steps = math.ceil(length / WARP / hint.split_k)
+        each = math.ceil(length / WARP / hint.split_k)
         merging = launch(rows * WARP, 4, 40, 2) if hint.split_k > 1 else 0
-        return launch(rows * hint.split_k * WARP, moved * steps, 30 + 6 * steps, 1.5 + steps / 8) + merging
+        return launch(rows * hint.split_k * WARP, moved * each, 30 + 6 * each, 1.5 + each / 8) + merging
     lanes = _lanes(update, hint.vectorize)
     moved, steps, trips = _counts(update, lanes, analysis)
     threads = max(1, length * rows // lanes)
@@ -227,7 +240,7 @@ def _counts(update: Update, lanes: int, analysis: Analysis) -> tuple[float, floa
             0 if use.value is None else serial * unrolled * (1 + cost.CALL_INSTRUCTIONS * costly([use.value]))
         )
         place = [use.buffer, *use.indices, integer(int(use.value is None))]
-        if use.buffer in allocated_in(kernel) or len(distinct([*seen, place])) == len(seen):
+        if use.buffer in allocated_in(kernel) or any(same(place, known) for known in seen):
             continue
         seen.append(place)
         used = set(scalars(list(use.indices)))

@@ -1,0 +1,249 @@
+"""Scatters, updates in place, stores under a condition and segment sums, against NumPy."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from tvm import tirx
+
+from tests.support.emulated import analysis_of, lowered, run_lowered, top_hint
+from tests.support.samples import CPU, ROOT, buffer, call, compile_script, compiled, function
+from tunery_backends.cpu.runner import CpuRunner
+from tunery_core.errors import WrongResult
+from tunery_core.gpus import catalogue_device
+from tunery_emulator import KernelFault
+from tunery_rules import planning
+from tunery_rules.analysis.updates.loops import serial
+from tunery_rules.analysis.updates.separation import is_independent, uses_of
+from tunery_worker.verify.emulator import EmulatorRunner
+from tunery_worker.verify.sampled import EmulatedVerifier
+from tunery_worker.verify.verifier import Verifier
+
+A100 = catalogue_device("a100", emulated=True)
+METHODS = ["serial", "search", "sort"]
+RNG = np.random.default_rng(0)
+
+
+def scatter(count, slots, width, operator="=", row="t"):
+    arrays = buffer("x", (count, width)), buffer("at", (count,), "int32"), buffer("y", (slots, width))
+    return function(
+        ", ".join(arrays),
+        f"for t, d in T.grid({count}, {width}):\n    y[at[{row}], d] {operator} x[{row}, d]",
+    )
+
+
+def benchmark(name):
+    return (ROOT / f"benchmarks/workloads/irregular/{name}.py").read_text()
+
+
+def floats(*shape):
+    return RNG.standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize("device", [CPU, A100], ids=["cpu", "a100"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "index_copy",
+        "index_add",
+        "scatter",
+        "scatter_add",
+        "paged_append",
+        "embedding_bag",
+        "rotate_halves",
+        "last_below",
+    ],
+)
+def test_the_first_pick_is_the_rule_for_updates_and_uses_the_whole_device(name, device):
+    hint = top_hint(benchmark(name), device)
+    assert hint["rule"] == f"{device.kind}_update"
+    if device is CPU:
+        assert hint["parallel"]
+        return
+    kernel = lowered(benchmark(name), device, hint)
+    shapes = [np.broadcast_to(0, [int(extent) for extent in param.shape]) for param in kernel.params]
+    threads = [math.prod(x.grid) * math.prod(x.block) for x in kernel.program(shapes).launches]
+    assert max(threads) >= 512 * device.card.multiprocessors
+
+
+@pytest.mark.parametrize(
+    ("count", "slots"), [(5000, 700), pytest.param(140_000, 50_000, marks=pytest.mark.thorough)]
+)
+def test_a_sum_of_many_duplicates_is_sorted_and_has_the_scripts_order(count, slots):
+    script, at = scatter(count, slots, 1, "+="), RNG.integers(slots, size=count, dtype="int32")
+    x, y = floats(count, 1), floats(slots, 1)
+    np.add.at(expected := y.copy(), at, x)
+    hint = top_hint(script, A100)
+    assert hint["duplicates"] == "sort"
+    run_lowered(lowered(script, A100, hint), A100, [x, at, y])
+    np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.every(3)
+def test_the_last_row_wins_and_rows_are_coalesced(method):
+    script, at = scatter(100, 40, 64), RNG.integers(40, size=100, dtype="int32")
+    x, y = floats(100, 64), floats(40, 64)
+    expected = y.copy()
+    for row, slot in zip(x, at, strict=True):
+        expected[slot] = row
+    hint = {"rule": "cuda_update", "duplicates": method, "vectorize": 4}
+    report = run_lowered(lowered(script, A100, hint), A100, [x, at, y])
+    np.testing.assert_array_equal(y, expected)
+    assert (report.loads[0].coalescing, report.stores[2].coalescing, report.stores[2].widths) == (1, 1, {16})
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.every(3)
+def test_a_store_out_of_bounds_stops_the_kernel_though_its_flat_place_is_overwritten(method):
+    arrays = buffer("rows", (2,), "int32"), buffer("columns", (2,), "int32"), buffer("y", (4, 4))
+    script = function(", ".join(arrays), "for t in range(2):\n    y[rows[t], columns[t]] = 1.0")
+    kernel = lowered(script, A100, {"rule": "cuda_update", "duplicates": method})
+    with pytest.raises(KernelFault, match="out of bounds for axis 1"):
+        run_lowered(kernel, A100, [np.int32([0, 1]), np.int32([5, 1]), floats(4, 4)])
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.parametrize("index", [-1, 40, 2**31 - 1])
+@pytest.mark.every(3)
+def test_a_row_out_of_bounds_raises_on_whichever_thread(parallel, index):
+    module = compiled(analysis_of(scatter(3, 40, 64)), {"rule": "cpu_update", "parallel": parallel})
+    with pytest.raises(IndexError, match=f"the index {index}"):
+        call(module, [floats(3, 64), np.int32([0, index, 1]), floats(40, 64)])
+
+
+ROPE = function(
+    f"{buffer('x', (6, 8, 32))}, {buffer('at', (6,), 'int32')}, "
+    f"{buffer('q', (6, 5, 32))}, {buffer('k', (6, 3, 32))}",
+    """
+for t, h, d in T.grid(6, 8, 32):
+    angle = T.Cast("float32", at[t]) / T.pow(T.float32(100), T.Cast("float32", d % 16) / T.float32(16))
+    partner = T.if_then_else(d < 16, -x[t, h, d + 16], x[t, h, d - 16])
+    turned = T.cos(angle) * x[t, h, d] + T.sin(angle) * partner
+    if h < 5:
+        q[t, h, d] = turned
+    else:
+        k[t, h - 5, d] = T.exp(turned)
+""",
+)
+BAG = function(
+    f"{buffer('x', (50, 100))}, {buffer('at', (40,), 'int32')}, "
+    f"{buffer('ends', (5,), 'int32')}, {buffer('y', (4, 100))}",
+    """
+for b, d in T.grid(4, 100):
+    y[b, d] = 0.0
+    for t in range(ends[b], ends[b + 1]):
+        y[b, d] += T.exp(x[at[t], d])
+""",
+)
+
+
+def rope_case():
+    x, at = floats(6, 8, 32), np.int32([0, 3, 1, 9, 2, 2])
+    angle = at[:, None, None] / 100 ** (np.arange(32) % 16 / 16)
+    turned = np.cos(angle) * x + np.sin(angle) * np.concatenate([-x[..., 16:], x[..., :16]], -1)
+    return ROPE, [x, at, floats(6, 5, 32), floats(6, 3, 32)], [turned[:, :5], np.exp(turned[:, 5:])]
+
+
+def bag_case():
+    """The indices that no bag has are out of bounds, and a prefetch looks at them."""
+    x, at, ends = floats(50, 100), RNG.integers(50, size=40, dtype="int32"), np.int32([0, 9, 9, 30, 36])
+    at[36:] = -7, 2**31 - 1, 50, -(2**31)
+    sums = [np.exp(x[at[start:stop]]).sum(0) for start, stop in itertools.pairwise(ends)]
+    return BAG, [x, at, ends, floats(4, 100)], [np.array(sums)]
+
+
+CHANGES = [
+    (bag_case, "vectorize", 8),
+    (bag_case, "block", 32),
+    (bag_case, "prefetch", 2),
+    (bag_case, "parallel", True),
+    (bag_case, "inline_exp", True),
+    (rope_case, "tables", True),
+]
+
+
+@pytest.mark.parametrize(("case", "field", "value"), CHANGES, ids=[field for _, field, _ in CHANGES])
+@pytest.mark.every(2)
+def test_each_field_changes_the_code_and_keeps_the_result(case, field, value):
+    (script, arrays, expected), sources = case(), set()
+    for hint in ({"rule": "cpu_update"}, {"rule": "cpu_update", field: value}):
+        module = compiled(analysis_of(script), hint)
+        for got, right in zip(CpuRunner().run(module, arrays)[-len(expected) :], expected, strict=True):
+            np.testing.assert_allclose(got, right, rtol=1e-5, atol=1e-5)
+        sources.add(module.inspect_source("ll"))
+    assert len(sources) == 2
+
+
+def test_a_gpu_works_out_shared_sines_in_kernels_of_their_own():
+    script, arrays, expected = rope_case()
+    kernel = lowered(script, A100, {"rule": "cuda_update", "tables": True, "vectorize": 4})
+    run_lowered(kernel, A100, arrays)
+    assert len(kernel.program(arrays).launches) == 3
+    for got, right in zip(arrays[2:], expected, strict=True):
+        np.testing.assert_allclose(got, right, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("for i, d in T.grid(7, 8):\n    y[i + 1, d] = y[i, d] * y[i + 1, 7 - d]", "depend on each other"),
+        ("for t in range(8):\n    y[at[t], 0] = y[0, at[t]]", "depend on each other"),
+        ("for t in range(8):\n    at[at[t]] = t", "depend on each other"),
+    ],
+)
+def test_what_has_no_independent_part_is_refused_with_the_reason(body, cause):
+    script = function(f"{buffer('at', (8,), 'int32')}, {buffer('y', (8, 8))}", body)
+    for device in (CPU, A100):
+        assert cause in planning.plan(analysis_of(script), device).not_applicable[f"{device.kind}_update"]
+
+
+@pytest.mark.seeds(one_in=4)
+def test_a_loop_is_independent_only_if_no_two_of_its_steps_meet(seed):
+    rng, proved = np.random.default_rng(seed), 0
+    i, j, y = tirx.Var("i", "int32"), tirx.Var("j", "int32"), tirx.decl_buffer([1000], "float32")
+    for _ in range(300):
+        (rows, columns), step = map(int, rng.integers(2, 6, 2)), int(rng.choice([-4, -1, 1, 1, 2, 3, 8]))
+        forms = [(int(rng.choice([0, 0, 1, -1, 5, 8, 16])), int(rng.integers(-6, 7))) for _ in range(2)]
+        a, b = (i * step + j * across + offset for across, offset in forms)
+        nest = serial(i, rows, serial(j, columns, tirx.BufferStore(y, y[b], [a])))
+        if is_independent(nest, nest, uses_of(nest, ())):
+            places = [
+                {n * step + m * x + offset for m in range(columns) for x, offset in forms}
+                for n in range(rows)
+            ]
+            assert sum(map(len, places)) == len(set().union(*places)), nest
+            proved += 1
+    assert proved > 10
+
+
+FIRST_WINS = scatter(4, 50_000, 2, row="3 - t")
+LOSES_A_TERM = scatter(4, 50_000, 2, "= old[t, d] +").replace(
+    "    for t, d",
+    """    old = T.sblock_alloc_buffer((4, 2))
+    for t, d in T.grid(4, 2):
+        old[t, d] = y[at[t], d]
+    for t, d""",
+)
+
+
+@pytest.mark.parametrize(("operator", "wrong"), [("=", FIRST_WINS), ("+=", LOSES_A_TERM)], ids=["=", "+="])
+def test_the_checks_meet_duplicates_among_few_rows_of_a_large_buffer(operator, wrong):
+    verifier = Verifier(analysis_of(scatter(4, 50_000, 2, operator)), CPU, CpuRunner())
+    module = compile_script(wrong, CPU.target)
+    verifier.check(module, verifier.cases().for_all[0])
+    with pytest.raises(WrongResult):
+        for case in verifier.cases().for_all:
+            verifier.check(module, case)
+
+
+@pytest.mark.thorough
+def test_a_sorted_scatter_into_a_large_cache_is_emulated_whole():
+    script = scatter(300, 40_000, 128)
+    verifier = EmulatedVerifier(analysis_of(script), CPU, EmulatorRunner(A100.gpu.arch))
+    module = compile_script(
+        planning.schedule(analysis_of(script), A100, {"rule": "cuda_update"}).mod["main"].script(),
+        A100.target,
+    )
+    assert [verifier.check(module, case) for case in verifier.cases().for_all] == [1] * 3
