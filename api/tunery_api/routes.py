@@ -25,8 +25,10 @@ from tunery_core.wire import (
     Question,
     Result,
     RuleInfo,
+    SizesRequest,
     Trial,
     TrialStatus,
+    TunedSizes,
     Worker,
     Workload,
 )
@@ -138,6 +140,15 @@ async def lookup(request: Request, service: Tunery) -> Lookup:
         service.lookup, caller=request.scope["caller"], most_bytes=limits.LOOKUP_REPLY_BYTES
     )
     return Lookup(results=await request.app.state.intake.handle(request, LookupRequest, answer))
+
+
+@router.post("/lookup/sizes", openapi_extra=documented_body(SizesRequest))
+async def lookup_sizes(request: Request, service: Tunery) -> TunedSizes:
+    """For each workload's key, its best result at every size that has been tuned."""
+    answer = functools.partial(
+        service.lookup_sizes, caller=request.scope["caller"], most_bytes=limits.LOOKUP_REPLY_BYTES
+    )
+    return await request.app.state.intake.handle(request, SizesRequest, answer)
 
 
 @router.post("/lookup/device", openapi_extra=documented_body(Question))

@@ -20,6 +20,7 @@ from tunery_core.errors import BadInput, NotFound, TooLarge, Unavailable
 from tunery_core.hint_json import rules_in
 from tunery_core.queue import Delivery
 from tunery_core.script.functions import functions_of
+from tunery_core.script.source import prepare
 from tunery_core.shapes import by_position
 from tunery_core.versions import tvm_version
 from tunery_core.wire import (
@@ -38,10 +39,12 @@ from tunery_core.wire import (
     Question,
     Result,
     RuleInfo,
+    SizesRequest,
     Target,
     Token,
     TokenRequest,
     Trial,
+    TunedSizes,
     Withdrawal,
     WithdrawRequest,
 )
@@ -191,6 +194,22 @@ class Service:
                 )
         return found
 
+    def lookup_sizes(
+        self, request: SizesRequest, caller: Caller = LOCAL, most_bytes: float = math.inf
+    ) -> TunedSizes:
+        try:
+            device = self.lookup_device(Question(target=request.target, emulate=request.emulate))
+        except NotFound:
+            return TunedSizes(kind=None, results=[[] for _ in request.workloads])
+        found: dict[str, list[Result]] = {key: [] for key in request.workloads}
+        for slot, symbols in results.tuned_slots(self.db, list(found), device.name, tvm_version()):
+            if result := results.best(self.db, slot, symbols, caller.name):
+                found[slot.workload].append(result)
+                most_bytes -= len(to_json(result)) * request.workloads.count(slot.workload)
+            if most_bytes < 0:
+                raise TooLarge("the results are too large for one reply; look up fewer workloads at a time")
+        return TunedSizes(kind=device.kind, results=[found[key] for key in request.workloads])
+
     def best(self, key: str, question: Question, caller: Caller = LOCAL) -> Result:
         """One query, where there is a result and at most one symbol."""
         shape: Mapping[str, int] = question.shape or {}
@@ -213,7 +232,8 @@ class Service:
             if (listed := listed_device(request.target, self.reader.describe_target)) is None:
                 raise
             device = listed
-        return self.reader.explain(reading, fleet.with_costs(self.db, device), request.pack)
+        explanation = self.reader.explain(reading, fleet.with_costs(self.db, device), request.pack)
+        return explanation.model_copy(update={"notice": prepare(request.script).notice})
 
     def create_token(self, request: TokenRequest) -> Token:
         return tokens.create(self.db, request)

@@ -136,15 +136,20 @@ def _needs_help(given: Any) -> bool:
     return isinstance(given, np.generic) and not isinstance(given, np.number)
 
 
+def remoteness(
+    tuned: Sequence[Any], sizes: Sequence[Any], most: Call = max, least: Call = min, real: Call = float
+) -> Any:
+    """The product of the sizes' ratios, each 1 or more. A PrimFunc works it out with TVM's calls."""
+    pairs = ((most(a, 1), most(b, 1)) for a, b in zip(tuned, sizes, strict=True))
+    return math.prod(real(most(a, b)) / real(least(a, b)) for a, b in pairs)
+
+
 def nearest(kernels: Mapping[tuple[int, ...], Call], places: Sequence[tuple[int, int | None]]) -> Call:
     """Runs the kernel tuned for the nearest sizes, by ratio. `places` are where a call shows them."""
 
     @functools.lru_cache(256)
     def chosen(*sizes: int) -> tuple[int, ...]:
-        def distance(tuned: tuple[int, ...]) -> float:
-            return sum(abs(math.log(max(a, 1) / max(b, 1))) for a, b in zip(tuned, sizes, strict=True))
-
-        return min(kernels, key=distance)
+        return min(kernels, key=lambda tuned: remoteness(tuned, sizes))
 
     def kernel(*arguments: Any) -> None:
         try:

@@ -96,6 +96,15 @@ class Models(Protocol):
     def for_model(self, func: PrimFunc, result: Result) -> PrimFunc:
         """A result's function, as TVM's own build must be given it."""
 
+    def build_options(self, func: PrimFunc, result: Result) -> object:
+        """Results can share a function only where these are equal."""
+
+    def among_others(self, func: PrimFunc, results: Sequence[Result], in_model: bool) -> PrimFunc:
+        """So that TVM's own build compiles this function as a trial would, and its neighbours as before."""
+
+    def wrap_build(self) -> None:
+        """From now on, TVM's build in this process heeds what `among_others` and `marked` say."""
+
     def unscheduled(self, func: PrimFunc) -> PrimFunc:
         """The same for a function that has no result."""
 

@@ -27,9 +27,11 @@ from tunery_core.wire import (
     Question,
     Result,
     RuleInfo,
+    SizesRequest,
     Token,
     TokenRequest,
     Trial,
+    TunedSizes,
     Withdrawal,
     WithdrawRequest,
     Worker,
@@ -60,6 +62,8 @@ class Backend(Protocol):
     def cancel(self, job: str) -> Job: ...
 
     def lookup(self, request: LookupRequest) -> list[Result | None]: ...
+
+    def lookup_sizes(self, request: SizesRequest) -> TunedSizes: ...
 
     def explain(self, request: ExplainRequest) -> Explanation: ...
 

@@ -1,13 +1,20 @@
 """`tune` and `best`, for one function and for a whole model."""
 
+import contextlib
+import functools
+import logging
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from tunery.backend import Backend, default_backend, follow, inputs_for, job_requests, submitted
+from tunery.fallback import fallback_notice
 from tunery.models.report import ModelReport
 from tunery.result import Result, ResultSet
 from tunery.scripts import script_of, shapes_for
-from tunery_core.errors import BadInput, TuningFailed
+from tunery_core import limits
+from tunery_core.errors import BadInput, Error, TuningFailed
 from tunery_core.script.functions import Function, functions_of
 from tunery_core.wire import (
     ExplainRequest,
@@ -27,7 +34,16 @@ class Client:
     """For the server at `url`. Without one: for TUNERY_SERVER, or else the embedded default."""
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        self._backend = _remote(url, token) if url else default_backend()
+        if url:
+            self._backend = _remote(url, token)
+        else:
+            with contextlib.suppress(Error):
+                self._backend = default_backend()
+
+    @functools.cached_property
+    def _backend(self) -> Backend:
+        """One that could not be opened raises at its first use, where a pass can go on without it."""
+        return default_backend()
 
     def tune(
         self,
@@ -69,7 +85,13 @@ class Client:
         ]
         every = [request for requests in asked for request in requests]
         with submitted(self._backend, every, inputs_for(inputs)) as jobs:
-            ended = iter([follow(self._backend, job) for job in jobs])
+            for function in (function for function in functions if function.notice):
+                logging.getLogger("tunery").warning("%s: %s", function.name, function.notice)
+            finished = [follow(self._backend, job) for job in jobs]
+        for request, job in zip(every, finished, strict=True):
+            if notice := fallback_notice(self._backend, request, job):
+                logging.getLogger("tunery").warning("%s: %s", job.name, notice)
+        ended = iter(finished)
         tuned: dict[str, Tuned] = {}
         for function, sizes, requests in zip(functions, shapes, asked, strict=True):
             results = [_result(next(ended), function) for _ in requests]
@@ -156,21 +178,47 @@ class Client:
         self,
         target: Any = "auto",
         *,
-        shape: Mapping[str, int] | None = None,
+        lower: bool = True,
+        shape: Mapping[str, int | Sequence[int]] | None = None,
         inputs: Sequence[Any] | Mapping[str, Any] | None = None,
         emulate: bool = False,
+        misses: str | os.PathLike[str] | None = None,
+        timeout: float = 10,
         report: Callable[[ModelReport], object] | None = None,
     ) -> Any:
         """A Relax pass that does what `tune_module` does, with the results known now. It never tunes.
 
-        `report` is called with the outcome, in place of printing the kernels that have no result.
+        With `lower=False` it only replaces the PrimFuncs that have a result, at whichever sizes. It writes
+        the others to the file `misses`, for `tunery tune`, with the sizes in `shape`. If a server fails, or
+        has not answered in `timeout` seconds, it says so and replaces nothing.
+        `report` is called with the outcome, in place of printing it.
         """
         if callable(getattr(target, "script", None)):
             raise BadInput("apply_best takes a target, and returns a pass: apply_best(target)(mod)")
-        from tunery.models import table, tuning
+        asked = {"target": _plain(target), "emulate": emulate}
+        if lower:
+            from tunery.models import table, tuning
 
-        question = Question.checked({"target": _plain(target), "shape": shape, "emulate": emulate})
-        return tuning.lookup_pass(self._backend, question, report or table.show_misses, inputs)
+            if misses is not None:
+                raise BadInput(
+                    "misses is for lower=False; with lowering, `tune_module` tunes what is missing"
+                )
+            question = Question.checked(asked | {"shape": shape})
+            return tuning.lookup_pass(self._backend, question, report or table.show_misses, inputs)
+        from tunery.models.replacing import Replacer
+
+        if inputs is not None:
+            raise BadInput("inputs are for the check of a lowered model, and lower=False lowers nothing")
+        if not (isinstance(timeout, int | float) and 0 < timeout <= limits.SECONDS):
+            raise BadInput(f"timeout must be a number of seconds above 0, not {timeout!r}")
+        if not isinstance(shape, Mapping | None):
+            raise BadInput('shape must be a dict, such as {"tokens": [1, 16, 128]}')
+        shapes = [request.shape or {} for request in job_requests("", shape)]
+        sizes = {name: sorted({one[name] for one in shapes}) for name in shape or {}}
+        file = None if misses is None else Path(misses)
+        return Replacer(
+            lambda: self._backend, Question.checked(asked), sizes, file, timeout, report
+        ).as_pass()
 
 
 def tune(func: Any, target: Any = "auto", **options: Any) -> Tuned | dict[str, Tuned]:

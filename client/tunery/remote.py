@@ -32,9 +32,11 @@ from tunery_core.wire import (
     Question,
     Result,
     RuleInfo,
+    SizesRequest,
     Token,
     TokenRequest,
     Trial,
+    TunedSizes,
     Withdrawal,
     WithdrawRequest,
     Worker,
@@ -113,6 +115,10 @@ class Remote:
         return [
             found for half in halves for found in self.lookup(request.model_copy(update={"scripts": half}))
         ]
+
+    def lookup_sizes(self, request: SizesRequest) -> TunedSizes:
+        """A build is waiting, so it is not asked again."""
+        return self._ask(TunedSizes, "POST", "/v1/lookup/sizes", request, patience=0)
 
     def explain(self, request: ExplainRequest) -> Explanation:
         return self._ask(Explanation, "POST", "/v1/explain", request)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tunery.misses import listed_shapes
 from tunery.scripts import read_file, shapes_for
 from tunery.shipping.folder import plain_name
 from tunery_core.errors import BadInput
@@ -19,7 +20,11 @@ class Subject:
     name: str
     script: str
     parameters: tuple[str, ...]
-    shape: dict[str, list[int]]
+    # Each stands for all combinations of its sizes.
+    shapes: list[dict[str, list[int]]]
+    # A build has listed it, so its refusal stops no other.
+    listed: bool
+    notice: str | None
 
 
 def subjects_in(
@@ -27,8 +32,10 @@ def subjects_in(
 ) -> list[Subject]:
     sizes = parse_shape(shape or [])
     found: list[tuple[str, str, Function]] = []
+    listed: dict[Function, list[dict[str, int]]] = {}
     for file in files:
-        functions = _functions_in(file)
+        functions, table = _functions_in(file)
+        listed |= {function: table[function.name] for function in functions if function.name in table}
         if len(functions) == 1:
             found.append((str(file), file.stem, functions[0]))
         else:
@@ -37,22 +44,34 @@ def subjects_in(
     if unknown := [name for name in chosen or [] if name not in names]:
         raise BadInput(f"there is no function {unknown[0]}; --function takes {', '.join(names)}")
     found = [entry for entry in found if not chosen or entry[2].name in chosen]
-    shapes = shapes_for([function for _, _, function in found], sizes)
+    if not found:
+        return []
+    functions = [function for _, _, function in found]
+    shapes = shapes_for(functions, sizes)
     stems = _distinct([plain_name(stem) for _, stem, _ in found])
     return [
-        Subject(label, stem, function.script, function.parameters, own)
-        for (label, _, function), stem, own in zip(found, stems, shapes, strict=True)
+        Subject(label, stem, f.script, f.parameters, _overlaid(listed.get(f), own), f in listed, f.notice)
+        for (label, _, f), stem, own in zip(found, stems, shapes, strict=True)
     ]
 
 
-def _functions_in(file: Path) -> list[Function]:
+def _overlaid(listed: list[dict[str, int]] | None, given: dict[str, list[int]]) -> list[dict[str, list[int]]]:
+    """The command's sizes take the place of the file's."""
+    shapes = [{name: [size] for name, size in shape.items()} | given for shape in listed or [{}]]
+    return [shape for position, shape in enumerate(shapes) if shape not in shapes[:position]]
+
+
+def _functions_in(file: Path) -> tuple[list[Function], dict[str, list[dict[str, int]]]]:
+    """With the shapes that the file lists. A build that missed nothing lists no function."""
     if file.suffix.lower() == ".onnx":
         raise BadInput(
             f"{file}: an ONNX model has many kernels; `tunery tune` tunes those that have no result, "
             "and shows the rest"
         )
     try:
-        return functions_of(read_file(file))
+        text = read_file(file)
+        table = listed_shapes(text)
+        return [] if table == {} and "prim_func" not in text else functions_of(text), table or {}
     except BadInput as error:
         raise BadInput(str(error) if str(file) in error.cause else f"{file}: {error}") from None
 

@@ -10,6 +10,7 @@ import typer
 from tunery import display, options
 from tunery.admin import AsJson
 from tunery.backend import default_backend, follow, inputs_for, job_requests, submitted
+from tunery.fallback import fallback_notice
 from tunery.result import Result as Tuned
 from tunery.result import ResultSet
 from tunery.shipping.folder import check_folder
@@ -69,10 +70,14 @@ def tune(
         pending = iter(jobs)
         for subject, requests in accepted:
             results = []
+            if subject.notice:
+                display.err.print(f"{subject.label}: {subject.notice}")
             for request in requests:
                 name = display.label(subject.label, request.shape or {})
                 job = next(pending) if no_wait else watch(name, next(pending))
                 failed |= report(name, job, as_json)
+                if notice := fallback_notice(backend, request, job):
+                    display.err.print(f"{name}: {notice}")
                 results.append(job.best)
             failed |= not _saved(subject, results, output, as_json)
     raise typer.Exit(_BAD_INPUT if len(accepted) < len(subjects) else failed)
@@ -169,11 +174,14 @@ def _ask_each(
     accepted: list[tuple[Subject, list[Answer]]] = []
     refusals: list[tuple[str, BadInput]] = []
     for subject in subjects:
-        requests = job_requests(subject.script, subject.shape, **asked)
+        requests = [one for shape in subject.shapes for one in job_requests(subject.script, shape, **asked)]
         try:
             accepted.append((subject, [ask(request) for request in requests]))
         except BadInput as error:
             refusals.append((subject.label, error))
+    if not subjects:
+        display.err.print("The file lists no function: its build had a result for each.")
+    keep_going = keep_going or all(subject.listed for subject in subjects)
     # A bad target or hint is the same for every function.
     alike = not accepted and len({str(error) for _, error in refusals}) == 1
     for label, refusal in refusals[:1] if alike else refusals:

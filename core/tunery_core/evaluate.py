@@ -52,6 +52,7 @@ _CALLS: dict[str | None, Callable[..., Any]] = {
     "fabs": np.abs,
     "sqrt": np.sqrt,
     "isnan": np.isnan,
+    "tvm_thread_invariant": np.asarray,
 }
 
 

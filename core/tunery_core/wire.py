@@ -73,6 +73,16 @@ class LookupRequest(Question):
     scripts: list[str] = Field(max_length=limits.LOOKUP_SCRIPTS)
 
 
+class SizesRequest(Input):
+    """`workloads` are keys."""
+
+    workloads: list[Annotated[str, Field(pattern=r"^[\w-]{1,128}$")]] = Field(
+        max_length=limits.LOOKUP_SCRIPTS
+    )
+    target: Target = "auto"
+    emulate: bool = False
+
+
 class JobRequest(Question):
     script: str
     trials: int | None = Field(default=None, ge=1, le=limits.TRIALS)
@@ -316,10 +326,19 @@ class Explanation(Frozen):
     not_applicable: dict[str, str]
     hints: list[Candidate]
     groups: list[Group] = []
+    # What was set aside in reading the function, such as its thread bindings.
+    notice: str | None = None
 
 
 class Lookup(Frozen):
     results: list[Result | None]
+
+
+class TunedSizes(Frozen):
+    """For each workload, its best at every size that has one. `kind` is the device's, if one is known."""
+
+    kind: str | None
+    results: list[list[Result]]
 
 
 class Exportable(Frozen):

@@ -72,6 +72,21 @@ def best(db: Database, slot: Slot, symbols: Sequence[str], owner: str | None = N
     return next((_result(row, symbols) for row in db.fetch(_BEST, **slot.columns(), owner=owner)), None)
 
 
+def tuned_slots(
+    db: Database, keys: Sequence[str], device: str, tvm_version: str
+) -> list[tuple[Slot, Sequence[str]]]:
+    """Those without packing in which these workloads have any result, each with its workload's symbols."""
+    query = sa.select(*results.c["workload", "sizes", "device", "tvm_version"], sa.false().label("pack"))
+    query = query.where(
+        results.c.workload.in_(keys), results.c.device == device, results.c.tvm_version == tvm_version
+    )
+    with db.read() as connection:
+        slots = sorted(map(Slot.of, connection.execute(query.distinct())), key=lambda slot: slot.sizes)
+        named = connection.execute(sa.select(*workloads.c["key", "symbols"]).where(workloads.c.key.in_(keys)))
+        symbols = {row.key: row.symbols for row in named}
+    return [(slot, symbols[slot.workload]) for slot in slots]
+
+
 def earlier_winners(db: Database, order: Order) -> list[Json]:
     """Of results that can't stand for this job: those of older checks, another TVM, or other inputs."""
     slot = order.slot

@@ -43,19 +43,24 @@ class Kernel:
 def kernels_of(mod: Module, shape: Mapping[str, int], pack: bool = False) -> list[Kernel]:
     """In the order of their first calls. `shape` gives the symbolic dimensions of the model's inputs."""
     _check_shape(mod, shape)
+    distinct: dict[Any, Kernel] = {}
+    weights = Weights(mod) if pack else None
+    for name, calls in call_sites(mod).items():
+        key, kernel = _described(mod, Kernel((name,), len(calls), output_of(calls[0])), calls, shape, weights)
+        if known := distinct.get(key):
+            kernel = replace(known, functions=(*known.functions, name), calls=known.calls + kernel.calls)
+        distinct[key] = kernel
+    return list(distinct.values())
+
+
+def call_sites(mod: Module) -> dict[str, list[Expr]]:
+    """By the name of each kernel that a Relax function calls."""
     sites: dict[str, list[Expr]] = {}
     for _, func in sorted(relax_functions(mod), key=lambda item: str(item[0].name_hint)):
         for call in (binding.value for binding in bindings(func)):
             if name := _callee(mod, call):
                 sites.setdefault(name, []).append(call)
-    distinct: dict[Any, Kernel] = {}
-    weights = Weights(mod) if pack else None
-    for name, calls in sites.items():
-        key, kernel = _described(mod, Kernel((name,), len(calls), _output(calls[0])), calls, shape, weights)
-        if known := distinct.get(key):
-            kernel = replace(known, functions=(*known.functions, name), calls=known.calls + kernel.calls)
-        distinct[key] = kernel
-    return list(distinct.values())
+    return sites
 
 
 def _callee(mod: Module, call: Expr) -> str | None:
@@ -92,14 +97,19 @@ def _described(
     )
 
 
-def _sizes(func: PrimFunc, call: Expr, shape: Mapping[str, int]) -> dict[Var, int]:
+def passed_sizes(func: PrimFunc, call: Expr) -> dict[Expr, Expr]:
+    """What a call gives each of the function's scalars and dimensions."""
     given: dict[Expr, Expr] = {}
     for param, actual in zip(func.params, _actuals(call), strict=False):
         if not tirx.is_buffer_var(param):
             given[param] = actual
         elif isinstance(actual, list):
             given.update(zip(param.shape, actual, strict=False))
-    sizes = {}
+    return given
+
+
+def _sizes(func: PrimFunc, call: Expr, shape: Mapping[str, int]) -> dict[Var, int]:
+    given, sizes = passed_sizes(func, call), {}
     for symbol in symbols(func):
         try:
             extent = given[symbol]
@@ -122,7 +132,7 @@ def _results(call: Expr) -> list[list[Expr] | None]:
     return [dimensions(relax.Var("result", kind)) for kind in types]
 
 
-def _output(call: Expr) -> str:
+def output_of(call: Expr) -> str:
     shapes = (extents for extents in _results(call) if extents)
     text = ", ".join("x".join(f"({e})" if scalars(e) else str(int(e)) for e in shape) for shape in shapes)
     return re.sub(r"T\.int\d+\((\d+)\)", r"\1", text)

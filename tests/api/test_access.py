@@ -36,6 +36,7 @@ NEEDS = {
     ("GET", "/v1/exportable"): "read",
     ("POST", "/v1/device"): "read",
     ("POST", "/v1/lookup/device"): "read",
+    ("POST", "/v1/lookup/sizes"): "read",
     ("POST", "/v1/lookup"): "read",
     ("POST", "/v1/explain"): "read",
     ("POST", "/v1/jobs"): "submit",

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,23 @@ from tunery_core.wire import Json, Result
 
 # An attribute of a function: as JSON, the target that it was tuned for.
 _TUNED_FOR = "tunery.target"
+# An attribute of a function: its neighbours are not to be built for that target.
+_APART = "tunery.apart"
 
 
 def for_model(func: PrimFunc, result: Result) -> PrimFunc:
     return for_cpu(func).with_attr(_TUNED_FOR, json.dumps(result.target))
+
+
+def build_options(func: PrimFunc, result: Result) -> object:
+    return result.pass_config
+
+
+def among_others(func: PrimFunc, results: Sequence[Result], in_model: bool) -> PrimFunc:
+    """Relax finds a function in a module's imports too. A module of PrimFuncs alone must stay one."""
+    wrap_build()
+    func = func.with_attr(_TUNED_FOR, json.dumps(_widest(result.target for result in results)))
+    return func.with_attr(_APART, True) if in_model else func
 
 
 def unscheduled(func: PrimFunc) -> PrimFunc:
@@ -37,7 +50,7 @@ def unscheduled(func: PrimFunc) -> PrimFunc:
 
 def marked(mod: Any, target: Json | None) -> Any:
     """First writes out the kernels that TVM's build would add."""
-    _wrap_build()
+    wrap_build()
     steps = [
         relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),
@@ -88,19 +101,26 @@ def _has_features(target: Any, own: Json) -> bool:
     return all(codegen.target_has_features(name, target) for name in [level.llvm_feature, *added])
 
 
+def _widest(targets: Iterable[Json]) -> Json:
+    return max(targets, key=lambda one: len(one.get("mattr", ())), default={})
+
+
 @functools.cache
-def _wrap_build() -> None:
+def wrap_build() -> None:
     """TVM compiles all of a module for one target, and plain "llvm" has only the narrowest vectors."""
     stock = tvm_ffi.get_global_func("target.build.llvm")
 
     def build(mod: Any, target: Any) -> Any:
         tuned = [func for func in mod.functions.values() if _TUNED_FOR in func.attrs]
-        targets = (json.loads(func.attrs[_TUNED_FOR]) for func in tuned)
-        given = dict(target.export())
-        own: Json = max(targets, key=lambda one: len(one.get("mattr", ())), default={})
+        given, own = dict(target.export()), _widest(json.loads(func.attrs[_TUNED_FOR]) for func in tuned)
         machines = {str(one.get("mtriple")).partition("-")[0] for one in (given, own)}
         if not {"mcpu", "mattr"} & given.keys() and len(machines) == 1 and _runs_here(own):
-            target = tvm.target.Target(given | {"mcpu": own["mcpu"], "mattr": own["mattr"]})
+            wide = tvm.target.Target(given | {"mcpu": own["mcpu"], "mattr": own["mattr"]})
+            if len(tuned) == len(mod.functions) or not all(_APART in func.attrs for func in tuned):
+                return stock(mod, wide)
+            rest = stock(tirx.transform.Filter(lambda func: _APART not in func.attrs)(mod.clone()), target)
+            rest.import_module(stock(tirx.transform.Filter(lambda func: _APART in func.attrs)(mod), wide))
+            return rest
         elif (named := _named_instructions(tuned)) and not _has_features(target, own):
             # LLVM would end the process.
             raise Error(f'the module calls {named[0]}; build it for its own `attrs["target"]`')

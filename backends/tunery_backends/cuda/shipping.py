@@ -3,7 +3,9 @@
 import functools
 import json
 import math
+import re
 import struct
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +67,7 @@ def write_library(result: Result, verified: Verified, path: Path) -> str:
     library = verified.guard.for_library("cuda", {"kind": "llvm"})
     library.import_module(launches)
     addons = [] if kept.same_as(function) else [str(_WORKSPACES)]
-    packing = _packing(str(whole.lowered.kernels.inspect_source()), cubin)
+    packing = _packing({str(whole.lowered.kernels.inspect_source()): cubin})
     library.export_library(str(path), fpack_imports=packing, addons=addons, options=LINK_OPTIONS)
     return whole.source
 
@@ -80,9 +82,9 @@ def export_machine_code() -> None:
 
     @functools.wraps(stock)
     def export_library(module: Any, *arguments: Any, **options: Any) -> Any:
-        sources = gpu_sources(module)
-        if len(sources) == 1 and not options.get("fpack_imports") and (cubin := cubin_of(sources[0])):
-            options["fpack_imports"] = _packing(sources[0], cubin)
+        cubins = {source: cubin for source in gpu_sources(module) if (cubin := cubin_of(source))}
+        if cubins and not options.get("fpack_imports"):
+            options["fpack_imports"] = _packing(cubins)
         return stock(module, *arguments, **options)
 
     tvm.runtime.Module.export_library = export_library
@@ -93,13 +95,15 @@ def gpu_sources(module: Any) -> list[str]:
     return own + [source for imported in module.imports for source in gpu_sources(imported)]
 
 
-def _packing(source: str, cubin: bytes) -> Any:
-    """For `export_library`: puts `cubin` in the place of the GPU module's `source`."""
+def _packing(cubins: Mapping[str, bytes]) -> Any:
+    """For `export_library`: puts machine code in the place of these sources of GPU modules."""
 
     def pack_imports(module: Any, _: bool, prefix: str, folder: str) -> str:
         stored = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()
         blob, file = Path(folder, "imports.bin"), Path(folder, "imports.s")
-        blob.write_bytes(_with_cubin(stored, source.encode(), cubin))
+        for source, cubin in cubins.items():
+            stored = _with_cubin(stored, source.encode(), cubin)
+        blob.write_bytes(stored)
         # It may hold a model's weights, which a compiler would take minutes to read as an array.
         symbol = tvm.get_global_func("runtime.ModuleImportsBlobName")()
         included = json.dumps(str(blob), ensure_ascii=False)
@@ -179,15 +183,18 @@ def _with_workspaces_kept(func: PrimFunc) -> PrimFunc:
 
 
 def _with_cubin(stored: bytes, source: bytes, cubin: bytes) -> bytes:
-    """TVM stores a GPU module last: its kind, then in one field its format, kernels' names and code."""
-    head, kind, module = stored[8:].partition(_field(b"cuda"))
+    """TVM stores a GPU module as its kind, and then in one field its format, kernels' names and code."""
+    kind = _field(b"cuda")
+    before, found, after = stored[8:].rpartition(_field(source))
+    for start in re.finditer(b"(?=%b.{8}%b)" % (kind, kind), before, re.DOTALL):
+        head, module = before[: start.start() + len(kind)], before[start.start() + len(kind) :] + found
+        if module == _field(module[8:]):
+            table = module[8 + len(kind) : -len(found)]
+            return _field(head + _field(_field(b"cubin") + table + _field(cubin)) + after)
     # With a driver, it has been compiled already.
-    if module[8:].startswith(_field(b"cubin")):
+    if _field(b"cubin") in stored and not found:
         return stored
-    table = module[8:].removeprefix(_field(b"cuda")).removesuffix(_field(source))
-    if module != _field(_field(b"cuda") + table + _field(source)):
-        raise Error(f"TVM {tvm.__version__} stores a GPU module in a form that Tunery doesn't know")
-    return _field(head + kind + _field(_field(b"cubin") + table + _field(cubin)))
+    raise Error(f"TVM {tvm.__version__} stores a GPU module in a form that Tunery doesn't know")
 
 
 def _field(data: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Makes `tvm.compile` lower and compile a marked module as a trial does. Any other is built as before.
+"""Makes `tvm.compile` compile a marked module or function as a trial does. Any other is built as before.
 
 TVM's build takes no options from a module, and compiles CUDA with fast math. So three of its steps are
 wrapped: the pipeline of passes, the printing of CUDA, and the call of the compiler.
@@ -7,6 +7,7 @@ wrapped: the pipeline of passes, the printing of CUDA, and the call of the compi
 import functools
 import json
 import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tvm
@@ -16,23 +17,28 @@ from tvm.tirx import compilation_pipeline
 
 from tunery_backends.interface import MENDED
 from tunery_backends.registry import HOST
-from tunery_core.cuda.lowering import lowering_context, mended, with_mended_kernels
-from tunery_core.cuda.nvrtc import compile_source
+from tunery_core.cuda.lowering import lowering_context, mended, with_mended_kernels, without_stop
+from tunery_core.cuda.nvrtc import OLDEST_ARCH, compile_source
 from tunery_core.cuda.unpacking import with_definitions
+from tunery_core.errors import Error
 from tunery_core.global_functions import replaced
 from tunery_core.gpus import arch_of
 from tunery_core.nodes import PrimFunc
+from tunery_core.wire import Json
 
 # An attribute of a function: as JSON, its result's `pass_config`.
 OPTIONS = "tunery.pass_config"
-_MARK = "tunery.exact_arithmetic"
+# An attribute of a function whose neighbours are not Tunery's: as JSON, the target that it was verified for.
+TUNED_FOR = "tunery.cuda_target"
+# An attribute of a module, or a key of a target. TVM makes a source of its own for each target.
+MARK = "tunery.exact_arithmetic"
 _POSTPROCESS = "tvm_callback_cuda_postproc"
 _HEADING = "// Tunery: compile for {arch} with --fmad=false, and without fast math.\n"
 
 
-def with_exact_arithmetic(mod: ir.IRModule) -> ir.IRModule:
-    _wrap_build()
-    return mod.with_attr(_MARK, True)
+def widest(targets: Iterable[Json]) -> Json:
+    """Of one device's. sm_90a compiles all that sm_90 does, and more."""
+    return max(targets, key=lambda target: (target["arch"], target.get("max_shared_memory_per_block", 0)))
 
 
 def cubin_of(source: str) -> bytes | None:
@@ -42,7 +48,7 @@ def cubin_of(source: str) -> bytes | None:
 
 
 @functools.cache
-def _wrap_build() -> None:
+def wrap_build() -> None:
     passes = compilation_pipeline.PIPELINE_MAP["s_tir"]
     compilation_pipeline.register_tir_pipeline("s_tir", functools.partial(_passes, passes))
     for name, wrapper in (("target.build.cuda", _generate), ("tvm_callback_cuda_compile", _compile)):
@@ -54,7 +60,11 @@ def _passes(stock: Any, **options: Any) -> tuple[Any, Any, Any]:
     pipeline, finish_host, finish_device = stock(**options)
 
     def lower(mod: ir.IRModule, _: Any) -> ir.IRModule:
-        return _lowered(mod, pipeline) if _is_marked(mod) else pipeline(mod)
+        if _is_marked(mod):
+            verified = {name: func for name, func in mod.functions_items() if OPTIONS in func.attrs}
+            return _lowered(mod, verified, _with_mends, pipeline)
+        verified = _on_their_own_target(mod)
+        return _lowered(mod, verified, lambda func: func, pipeline) if verified else pipeline(mod)
 
     def finish(kernels: ir.IRModule, _: Any) -> ir.IRModule:
         return finish_device()(with_mended_kernels(kernels) if _is_marked(kernels) else kernels)
@@ -66,16 +76,39 @@ def _passes(stock: Any, **options: Any) -> tuple[Any, Any, Any]:
     )
 
 
-def _lowered(mod: ir.IRModule, pipeline: Any) -> ir.IRModule:
+def _on_their_own_target(mod: ir.IRModule) -> dict[ir.GlobalVar, PrimFunc]:
+    """The functions that are marked. TVM also tries a function on the CPU, to work out a constant."""
+    tuned = {
+        name: func
+        for name, func in mod.functions_items()
+        if TUNED_FOR in func.attrs and func.attrs["target"].kind.name == "cuda"
+    }
+    if not tuned:
+        return {}
+    own = widest(json.loads(func.attrs[TUNED_FOR]) for func in tuned.values())
+    for name, func in tuned.items():
+        given = func.attrs["target"]
+        # Where none is given, TVM makes up an old architecture.
+        if OLDEST_ARCH <= arch_of(given.attrs) != arch_of(own):
+            raise Error(f"{name.name_hint} was tuned for {own['arch']}, and this is {given.attrs['arch']}")
+        tuned[name] = func.with_attr("target", tvm.target.Target(own | {"keys": [MARK]}, host=given.host))
+    return tuned
+
+
+def _lowered(
+    mod: ir.IRModule,
+    verified: Mapping[ir.GlobalVar, PrimFunc],
+    prepared: Callable[[PrimFunc], PrimFunc],
+    pipeline: Any,
+) -> ir.IRModule:
     """Each verified function under its own options. The rest stay together: one may call another."""
-    verified = {name: func for name, func in mod.functions_items() if OPTIONS in func.attrs}
-    rest = {name: _with_mends(func) for name, func in mod.functions_items() if name not in verified}
+    rest = {name: prepared(func) for name, func in mod.functions_items() if name not in verified}
     whole = pipeline(ir.IRModule(rest, mod.attrs))
     for name, func in verified.items():
         with lowering_context(func, json.loads(func.attrs[OPTIONS])):
-            alone = pipeline(ir.IRModule({name: func}))
+            alone = pipeline(ir.IRModule({name: without_stop(func)}))
         for part, code in alone.functions_items():
-            whole[part] = code.without_attr("tirx.is_entry_func")
+            whole[part] = code.without_attr("tirx.is_entry_func") if len(mod.functions) > 1 else code
     return whole
 
 
@@ -103,4 +136,7 @@ def _compile(stock: Any, source: str, *options: Any) -> Any:
 
 
 def _is_marked(mod: ir.IRModule) -> bool:
-    return bool(mod.attrs) and _MARK in mod.attrs
+    """Or all of it has a marked target, as the kernels of marked functions do."""
+    targets = [func.attrs.get("target") for func in mod.functions.values()]
+    has_own_target = bool(targets) and all(target is not None and MARK in target.keys for target in targets)
+    return has_own_target or (bool(mod.attrs) and MARK in mod.attrs)

@@ -21,6 +21,8 @@ class KernelReport:
     # Its last job, and the trials that this call's jobs made. A lookup has neither.
     job: Job | None
     trials: int
+    # With `lower=False`: all that it picks among when it runs. `result` is the one for the largest sizes.
+    results: tuple[Result, ...] = ()
 
     @property
     def name(self) -> str:

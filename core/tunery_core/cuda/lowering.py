@@ -13,6 +13,7 @@ from tvm import ir, s_tir, tirx
 from tvm.tirx.build import codegen_build, split_host_device_mods
 
 from tunery_core.bounds.checks import with_index_checks
+from tunery_core.bounds.stops import raising
 from tunery_core.cuda.accumulation import BFLOAT16_ARCH, with_fused_accumulations
 from tunery_core.cuda.arithmetic import after_lowering, before_lowering
 from tunery_core.cuda.program import (
@@ -31,7 +32,7 @@ from tunery_core.errors import Error
 from tunery_core.evaluate import evaluate
 from tunery_core.float8 import with_float8_as_bytes
 from tunery_core.gpus import arch_of
-from tunery_core.ir import call_name, dtype_of, find, scalars, statements
+from tunery_core.ir import call_name, dtype_of, find, intermediates, scalars, statements, top_level, with_root
 from tunery_core.names import with_large_names_held
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 from tunery_core.quotients import with_safe_quotients
@@ -39,6 +40,7 @@ from tunery_core.wire import Json
 
 # It would move arithmetic on scalar parameters to the host. NVRTC finds common subexpressions itself.
 PASS_CONFIG: Json = {"tirx.disable_cse_tir": True}
+_STOP = "tunery.stop"
 _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
 # Below sm_80 TVM does bfloat16 by bit tricks, whose vectors don't compile. CUDA's header serves any card.
 _BFLOAT16_HEADER = "#if !defined(__CUDA_ARCH__) || (__CUDA_ARCH__ >= 800)\n#include <cuda_bf16.h>"
@@ -67,7 +69,7 @@ def lower(func: PrimFunc, target: Json, pass_config: Json, *, explicit_fma: bool
     lacks_bfloat16 = arch_of(target) < BFLOAT16_ARCH
     stands_in = lacks_bfloat16 and any(str(kind.dtype) == "bfloat16" for kind in find(func, ir.PrimType))
     device = tvm.target.Target(target | {"arch": f"sm_{BFLOAT16_ARCH}"} if stands_in else target, host="llvm")
-    ready = mended(func, arch_of(target) if explicit_fma else None, same_signature=False)
+    ready = mended(without_stop(func), arch_of(target) if explicit_fma else None, same_signature=False)
     whole = with_workspaces_as_parameters(with_wide_scalars(ready))
     pipeline, _, finish_device = tirx.get_tir_pipeline("s_tir")
     with lowering_context(func, pass_config), source_only():
@@ -95,11 +97,23 @@ def mended(func: PrimFunc, arch: int | None, *, same_signature: bool = True) -> 
     return func if arch is None else with_fused_accumulations(func, arch)
 
 
+def with_stop(func: PrimFunc, message: str) -> PrimFunc:
+    """Every call raises, unless it is Tunery that lowers the function."""
+    stop = tirx.AttrStmt(0, _STOP, 0, raising("RuntimeError", message))
+    return with_root(func, [stop, *top_level(func)], intermediates(func))
+
+
+def without_stop(func: PrimFunc) -> PrimFunc:
+    first, *rest = top_level(func)
+    is_stop = isinstance(first, tirx.AttrStmt) and first.attr_key == _STOP
+    return with_root(func, rest, intermediates(func)) if is_stop else func
+
+
 def lowering_context(func: PrimFunc, pass_config: Json) -> Any:
-    return tvm.transform.PassContext(config=PASS_CONFIG | pass_config, disabled_pass=_harmful_passes(func))
+    return tvm.transform.PassContext(config=PASS_CONFIG | pass_config, disabled_pass=harmful_passes(func))
 
 
-def _harmful_passes(func: PrimFunc) -> list[str]:
+def harmful_passes(func: PrimFunc) -> list[str]:
     """Code without blocks has sized its own arrays. TVM would drop their padding, or make a size symbolic."""
     blocks = find(func.body, s_tir.SBlock)
     explicit = len(blocks) <= 1 and not any(block.alloc_buffers for block in blocks)
