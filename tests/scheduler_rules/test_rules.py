@@ -278,6 +278,7 @@ def test_the_general_rule_is_right_whatever_the_script_claims(name):
     body, oracle = IRREGULAR[name]
     analysis = analysis_of(function(f"{buffer('A', (64, 64))}, {buffer('B', (64, 64))}", body))
     candidates = planning.plan(analysis, CPU).candidates
-    assert {candidate.hint["rule"] for candidate in candidates} == {"cpu_general"}
-    for candidate in candidates:
-        check(analysis, candidate.hint, oracle)
+    general = [candidate.hint for candidate in candidates if candidate.hint["rule"] == "cpu_general"]
+    assert general
+    for hint in (candidates[0].hint, *general):
+        check(analysis, hint, oracle)

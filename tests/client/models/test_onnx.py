@@ -131,15 +131,14 @@ def test_an_old_operator_that_tvm_misreads_is_refused(tmp_path):
 
 
 def test_a_model_with_nothing_to_tune_gives_a_library_and_an_input_that_is_an_axis_is_fixed(tmp_path):
-    g = OnnxGraph(x=("float32", ["rows", 3]), axis=("int64", []))
-    path, x = (
-        g.save(tmp_path / "m.onnx", g("ScatterND", "x", g.constant([[1, 0]], "int64"), g.constant([5]))),
-        np.ones((2, 3), "float32"),
-    )
+    # So large a k is left to TVM.
+    g, x = OnnxGraph(x=("float32", ["rows", 300])), np.arange(600, dtype="float32").reshape(2, 300)
+    path = g.save(tmp_path / "m.onnx", *g("TopK", "x", g.constant([300], "int64"), results=2))
     done = tune(path, "--target", "cpu", "--shape", "rows=2", "--output", tmp_path)
     assert done.exit_code == 0 and "0 of 1 kernels scheduled" in done.stdout
-    assert runpy.run_path(str(tmp_path / "load_m.py"))["run"](x, np.array(0))[0].tolist() == [[1, 1, 1], [5, 1, 1]]
+    assert runpy.run_path(str(tmp_path / "load_m.py"))["run"](x)[0].tolist() == x[:, ::-1].tolist()
 
+    g, x = OnnxGraph(x=("float32", ["rows", 3]), axis=("int64", [])), np.ones((2, 3), "float32")
     g.save(path, g("CumSum", "x", "axis"))
     with pytest.raises(tunery.BadInput, match=r"operator CumSum.*make axis constant.*--inputs"):
         tune(path, "--shape", "rows=2")
