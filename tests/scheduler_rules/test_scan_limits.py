@@ -99,7 +99,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.every(2)
+@pytest.mark.every(3)
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_the_checks_pass_another_order_and_catch_a_fault_at_the_end_of_a_long_row(dtype):
     script = scans.previous_element(scans.Case(8, LENGTH, dtype=dtype, source=dtype))

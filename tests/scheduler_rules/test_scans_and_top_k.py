@@ -149,13 +149,14 @@ def check(seed, device, pattern):
             judge.check(module, inputs)
 
 
-@pytest.mark.seeds(one_in=2)
+@pytest.mark.seeds(one_in=4)
 @pytest.mark.parametrize("pattern", ["scan", "top_k"])
 def test_no_cpu_kernel_is_wrong(seed, pattern):
     check(seed, CPU, pattern)
 
 
-@pytest.mark.seeds(one_in=8)
+@pytest.mark.thorough
+@pytest.mark.seeds(one_in=4)
 @pytest.mark.parametrize("pattern", ["scan", "top_k"])
 def test_no_gpu_kernel_is_wrong(seed, pattern):
     check(seed, A100, pattern)

@@ -226,14 +226,16 @@ def _is_row(var: Var, body: Stmt, scratch: Sequence[Var]) -> bool:
 def _is_flat_row(uses: Sequence[Access], var: Var) -> bool:
     """Is the first index always `var * width` and something in `range(width)`?"""
     width = slope(uses[0].indices[0], var) if uses[0].indices else None
-    for use in uses if width else ():
+    if not width:
+        return False
+    for use in uses:
         analyzer = sym.Analyzer()
         for loop in use.loops:
             analyzer.bind(loop.var, ir.Range.from_min_extent(loop.start, loop.extent))
         rest = analyzer.simplify(use.indices[0] - var * width)
         if loads(rest) or not analyzer.can_prove(tirx.all(rest >= 0, rest < width)):
             return False
-    return bool(width)
+    return True
 
 
 def _row_axes(uses: Sequence[Access], variables: set[Var]) -> list[int]:

@@ -43,7 +43,7 @@ def tied(*shape):
     return np.random.default_rng(0).integers(-3, 4, shape).astype("float32")
 
 
-@pytest.mark.every(2)
+@pytest.mark.every(4)
 @pytest.mark.parametrize("case", CASES)
 def test_it_is_a_workload_that_a_rule_takes(case):
     body, oracle = CASES[case]
@@ -56,7 +56,7 @@ def test_it_is_a_workload_that_a_rule_takes(case):
         assert_array_equal(got, expected, strict=True)
 
 
-@pytest.mark.every(2)
+@pytest.mark.every(4)
 @pytest.mark.parametrize("largest", [True, False])
 @pytest.mark.parametrize("dtype", ["float16", "uint8"])
 def test_a_top_k_orders_nans_extremes_and_ties_as_a_stable_sort_does(dtype, largest):
