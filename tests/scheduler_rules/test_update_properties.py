@@ -23,14 +23,14 @@ def assert_same_as_the_script(case, run):
             np.testing.assert_array_equal(own.astype(np.float64), right.astype(np.float64), case.script)
 
 
-def hints_for(case, device, rule, field):
-    """The first pick, and a random hint for each value of the field."""
+def hints_for(case, device, rule, *fields):
+    """The first pick, and a random hint for each value of the fields."""
     analysis = analysis_of(case.script, **case.shape)
     plan = planning.plan(analysis, device)
     hints = [c.hint for c in plan.candidates if c.hint["rule"] == rule]
     assert hints, (plan.not_applicable, case.script)
     assert not plan.candidates[0].hint["rule"].endswith("general"), case.script
-    others = {hints[at][field]: hints[at] for at in case.rng.permutation(len(hints))}
+    others = {tuple(map(hints[at].get, fields)): hints[at] for at in case.rng.permutation(len(hints))}
     return analysis, [hints[0], *(hint for hint in others.values() if hint != hints[0])]
 
 
@@ -41,7 +41,7 @@ def check_on_cpu(case):
 
 
 def check_in_the_emulator(case):
-    for hint in hints_for(case, A100, "cuda_update", "duplicates")[1]:
+    for hint in hints_for(case, A100, "cuda_update", "duplicates", "segments")[1]:
         kernel = lowered(case.script, A100, hint, **case.shape)
         assert_same_as_the_script(case, lambda arrays, kernel=kernel: run_lowered(kernel, A100, arrays))
 

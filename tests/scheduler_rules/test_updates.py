@@ -113,6 +113,37 @@ def test_a_row_out_of_bounds_raises_on_whichever_thread(parallel, index):
         call(module, [floats(3, 64), np.int32([0, index, 1]), floats(40, 64)])
 
 
+def test_a_store_that_a_later_branch_leaves_alone_is_kept():
+    body = """
+for b, j in T.grid(3, 200):
+    if x[b, j] > 0.0:
+        y[b, 0] = x[b, j]
+        if x[b, j] > 2.0:
+            y[b, 1] = x[b, j]
+"""
+    script, x, y = (
+        function(f"{buffer('x', (3, 200))}, {buffer('y', (3, 2))}", body),
+        floats(3, 200),
+        floats(3, 2),
+    )
+    x[:, 5], x[:, -1] = 3, 1
+    expected = [[1, row[row > 2][-1]] for row in x]
+    (_, got) = CpuRunner().run(compiled(analysis_of(script), {"rule": "cpu_update"}), [x, y])
+    run_lowered(lowered(script, A100, {"rule": "cuda_update"}), A100, [x, y])
+    np.testing.assert_array_equal([got, y], [expected] * 2)
+
+
+def test_a_warp_loads_a_segment_of_single_elements_and_sums_it_in_order():
+    arrays = buffer("x", (9000,)), buffer("ends", (41,), "int32"), buffer("y", (40,))
+    body = "for b in range(40):\n    for t in range(ends[b], ends[b + 1]):\n        y[b] += x[t]"
+    script, ends = function(", ".join(arrays), body), np.sort(RNG.integers(9001, size=41, dtype="int32"))
+    x, y = floats(9000), floats(40)
+    np.add.at(expected := y.copy(), np.arange(40).repeat(np.diff(ends)), x[ends[0] : ends[-1]])
+    report = run_lowered(lowered(script, A100, top_hint(script, A100)), A100, [x, ends, y])
+    np.testing.assert_array_equal(y, expected)
+    assert report.loads[0].coalescing > 0.75
+
+
 ROPE = function(
     f"{buffer('x', (6, 8, 32))}, {buffer('at', (6,), 'int32')}, "
     f"{buffer('q', (6, 5, 32))}, {buffer('k', (6, 3, 32))}",

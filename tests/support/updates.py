@@ -55,11 +55,11 @@ class Case:
         return found
 
 
-def _nest(case, loops, *lines):
+def _nest(case, loops, *lines, how=None):
     """`loops` has each iterator's extent. They are a grid with a block or without, or one fused loop."""
     names, extents = list(loops), list(loops.values())
     head = [f"for {', '.join(names)} in T.grid({', '.join(extents)}):"]
-    match case.pick("plain", "block", "block", "fused", "threads"):
+    match how or case.pick("plain", "block", "block", "fused", "threads"):
         case "block":
             own = ", ".join(f"{name}_" for name in names)
             head = [f"for {own} in T.grid({', '.join(extents)}):", "with T.sblock():"]
@@ -196,7 +196,12 @@ def crossing(case):
     case.add("float32", c="H, N", p="H", y="H")
     case.add("int32", where="H")
     test = case.pick("c[h, t] < p[h] and p[h] <= c[h, t + 1]", "c[h, t] > p[h] + 9.0", "c[h, t] < p[h]")
-    _nest(case, {"h": "H", "t": "N - 1"}, f"if {test}:", "    y[h] = c[h, t + 1]", "    where[h] = t")
+    lines = [f"if {test}:", "    y[h] = c[h, t + 1]", "    where[h] = t"]
+    lines += case.pick([], ["elif t == 1:", "    where[h] = -1", "    y[h] = p[h]"])
+    if case.pick(0, 1):
+        _nest(case, {"h": "H", "t": "N - 1"}, *lines)
+    else:
+        _nest(case, {"h": "H"}, "y[h] = 0.0", "for t in range(N - 1):", *(f"    {line}" for line in lines))
 
 
 def bags(case):
@@ -211,17 +216,52 @@ def bags(case):
         return [f"{'    ' * depth}{x}" for x in (_sentinel(case, "at[t]", lines) if padded else lines)]
 
     start = [f"y[h, d] = {zero}"] * case.pick(0, 1)
-    match case.pick("in place", "in a variable", "by rows"):
+    # On a CPU, TVM doesn't round a script's own variables of bfloat16.
+    match case.pick(
+        "in place", "by rows", *["in a variable", "in a cell", "in a row"] * (dtype != "bfloat16")
+    ):
         case "in place":
             _nest(case, {"h": "H", "d": "D"}, *start, over, *step("y[h, d]", 1))
         case "in a variable":
-            _nest(case, {"h": "H", "d": "D"}, f"s = {zero}", over, *step("s", 1), "y[h, d] = s")
+            _nest(case, {"h": "H", "d": "D"}, f"s = {zero}", over, *step("s", 1), "y[h, d] = s", how="plain")
+        case "in a cell":
+            lines = f's = T.sblock_alloc_buffer((1,), "{dtype}")', f"s[0] = {zero}", over, *step("s[0]", 1)
+            _nest(case, {"h": "H", "d": "D"}, *lines, "y[h, d] = s[0]", how="block")
+        case "in a row":
+            each, row = "for d in range(D):", f's = T.sblock_alloc_buffer((D,), "{dtype}")'
+            lines = row, each, f"    s[d] = {zero}", over, f"    {each}", *step("s[d]", 2)
+            _nest(case, {"h": "H"}, *lines, each, "    y[h, d] = s[d]", how="block")
         case _:
             start = [line for own in start for line in ("for d in range(D):", f"    {own}")]
             _nest(case, {"h": "H"}, *start, over, "    for d in range(D):", *step("y[h, d]", 2))
 
 
-KINDS = [rows, experts, pages, elements, penalties, mask, moves, pairs, merge, split, crossing, bags]
+def sparse_rows(case):
+    case.index("at", "N", "K", -1 if (padded := case.pick(0, 1)) else 0)
+    case.index("ends", "H + 1", "N")
+    case.indices["ends"] = lambda shape, sizes: np.sort(case.rng.integers(0, sizes["N"] + 1, shape))
+    case.add(dtype := _dtype(case), w="N", x="K", y="H")
+    lines = [case.pick("y[h] += T.max(w[t], x[at[t]])", "y[h] = T.min(w[t], x[at[t]]) - y[h]")]
+    lines = _sentinel(case, "at[t]", lines) if padded else lines
+    start = [f"y[h] = T.{dtype}(0)"] * case.pick(0, 1)
+    _nest(case, {"h": "H"}, *start, "for t in range(ends[h], ends[h + 1]):", *(f"    {x}" for x in lines))
+
+
+KINDS = [
+    rows,
+    experts,
+    pages,
+    elements,
+    penalties,
+    mask,
+    moves,
+    pairs,
+    merge,
+    split,
+    crossing,
+    bags,
+    sparse_rows,
+]
 
 
 def random_case(kind, seed):

@@ -18,10 +18,16 @@ class Factor:
     expr: Expr
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Factor) and same(self.expr, other.expr)
+        if not isinstance(other, Factor):
+            return False
+        return (
+            distance(self.expr, other.expr) == 0
+            if _is_sum(self.expr) and _is_sum(other.expr)
+            else same(self.expr, other.expr)
+        )
 
     def __hash__(self) -> int:
-        return hash(type(self.expr))
+        return hash(_is_sum(self.expr) or type(self.expr))
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,10 @@ class Term:
     @property
     def expr(self) -> Expr:
         return math.prod((part.astype("int32") for part in self.parts), start=tirx.const(self.scale, "int32"))
+
+
+def _is_sum(expr: Expr) -> bool:
+    return isinstance(expr, tirx.Add | tirx.Sub) and dtype_of(expr) in _WIDE
 
 
 def without_casts(expr: Expr) -> Expr:
@@ -77,7 +87,13 @@ def term_of(index: Expr) -> Term:
         a, b = term_of(index.a), term_of(index.b)
         return Term(a.scale * b.scale, a.factors + b.factors)
     terms = terms_of(index)
-    return terms[0] if len(terms) == 1 else Term(1, Counter([Factor(index)]))
+    if len(terms) == 1:
+        return terms[0]
+    if (common := math.gcd(*(term.scale for term in terms))) > 1 and not loads(index):
+        # TVM multiplies out `2 * (n - 1)`.
+        first, *others = (Term(term.scale // common, term.factors) for term in terms)
+        return Term(common, Counter([Factor(sum((term.expr for term in others), start=first.expr))]))
+    return Term(1, Counter([Factor(index)]))
 
 
 def collected(terms: Iterable[Term]) -> list[Term]:

@@ -27,13 +27,14 @@ from tunery_core.ir import (
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.analysis.operation import remembered
+from tunery_rules.analysis.updates.fission import by_buffer, by_statement
 from tunery_rules.analysis.updates.loops import (
     allocated_in,
-    distributed,
     heads_of,
     outer_loops,
     reshaped,
     stored_in,
+    with_inlined_names,
     within,
 )
 from tunery_rules.analysis.updates.polynomials import step_of
@@ -136,16 +137,25 @@ def updates_of(analysis: Analysis) -> list[Update] | str:
     found = []
     for nest in map(reshaped, plain_nests(analysis.func)):
         whole = _update_of(nest)
-        if isinstance(whole, str) or (whole.ordered and not whole.key and not whole.overwrites):
-            parts = [_update_of(reshaped(part)) for part in distributed(nest)]
-            if (own := [part for part in parts if isinstance(part, Update)]) and len(own) == len(parts):
-                rows = _rows_of(nest)
-                found += [replace(part, together=rows) for part in own]
-                continue
-        if isinstance(whole, str):
+        is_good = isinstance(whole, Update) and (not whole.ordered or whole.key or whole.overwrites)
+        if not is_good and (parts := _each(by_buffer(nest))):
+            rows = _rows_of(nest)
+            found += [
+                replace(part, together=None if any(x.ordered for x in parts) else rows) for part in parts
+            ]
+        elif not is_good and (parts := _each(by_statement(nest))) and any(part.ordered for part in parts):
+            found += parts
+        elif isinstance(whole, str):
             return whole
-        found.append(whole)
+        else:
+            found.append(whole)
     return [update if update.key or update.overwrites else update.serial for update in found]
+
+
+def _each(nests: list[Stmt]) -> list[Update]:
+    """All of them, or none."""
+    found = [update for nest in nests if isinstance(update := _update_of(reshaped(nest)), Update)]
+    return found if len(found) == len(nests) else []
 
 
 def _rows_of(nest: Stmt) -> Update | None:
@@ -186,9 +196,33 @@ def _update_of(nest: Stmt) -> Update | str:
         overwrites &= bool(key or guards)
         return replace(update, key=_without_columns(key, update), overwrites=overwrites)
     stays = not loads(places) and (steps | inner).isdisjoint(scalars(places))
-    if loads(guards) and stays and (overwrites or update.independent):
-        return replace(update, overwrites=overwrites)
+    if stays and (last := _as_last_store(update)) is not None:
+        return last
+    if stays and loads(guards) and update.independent:
+        return update
     return "a loop's iterations depend on each other, and neither through a scatter nor under a condition"
+
+
+def _as_last_store(update: Update) -> Update | None:
+    """Each way through its tests must store nothing, or all that any way does. It reads none of that."""
+    body, written = with_inlined_names(update.body, lambda _: True), stored_in(update.body)
+    places = [[store.buffer, *store.indices] for store in find(body, tirx.BufferStore)]
+
+    def stores(stmt: Stmt | None) -> Expr | None:
+        if stmt is None or not stored_in(stmt):
+            return tirx.const(False)
+        if isinstance(stmt, tirx.IfThenElse):
+            yes, no = stores(stmt.then_case), stores(stmt.else_case)
+            return None if yes is None or no is None else tirx.if_then_else(stmt.condition, yes, no)
+        if not all(isinstance(step, tirx.Bind | tirx.BufferStore) for step in statements(stmt)):
+            return None
+        own = [[store.buffer, *store.indices] for store in find(stmt, tirx.BufferStore)]
+        return tirx.const(True) if all(any(same(place, x) for x in own) for place in places) else None
+
+    if not written.isdisjoint(sources(body)) or (test := stores(body)) is None:
+        return None
+    guards = (*update.guards, *[test] * (constant(test) is None))
+    return replace(update, guards=guards, overwrites=True) if loads(list(guards)) else None
 
 
 def _guard_of(body: Stmt) -> Expr | None:

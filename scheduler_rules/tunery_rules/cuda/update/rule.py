@@ -16,12 +16,13 @@ from tunery_rules.analysis.operation import costly, distinct
 from tunery_rules.analysis.updates.loops import allocated_in
 from tunery_rules.analysis.updates.polynomials import step_of, term_of
 from tunery_rules.analysis.updates.tables import with_tables
-from tunery_rules.analysis.updates.update import Update, count_of, updates_of
+from tunery_rules.analysis.updates.update import SEGMENT_STEPS, Update, count_of, updates_of
 from tunery_rules.cuda import cost
 from tunery_rules.cuda.combine import exchanged
 from tunery_rules.cuda.hints import Lanes, Splits
 from tunery_rules.cuda.update import duplicates
 from tunery_rules.cuda.update.chunks import add_chunk
+from tunery_rules.cuda.update.segments import add_warp, segments_for_warps, terms_of
 from tunery_rules.cuda.update.threads import each_point, extent_of, fits_32_bits, in_memory_order
 from tunery_rules.hints import Hint, InvalidHint, NotApplicable, Rule, schedule_of
 from tunery_rules.writing.code import VECTOR_BYTES, WARP, Code, ceil_div, function_of, integer, product
@@ -44,6 +45,8 @@ class UpdateHint(Hint):
     duplicates: Method = "sort"
     # How many warps share the search for the last store under a condition.
     split_k: Splits = 1
+    # Who takes a segment of single elements.
+    segments: Literal["thread", "warp"] = "thread"
     # Work out library functions that many iterations share once, in a kernel ahead of them.
     tables: StrictBool = False
 
@@ -76,10 +79,16 @@ def propose(analysis: Analysis, device: Device) -> Iterator[UpdateHint]:
     searches = [count_of([duplicates.length_of(u)], analysis.sizes) for u in ordered if not u.key]
     splits = [n for n in (1, 8, 32, 128, 512) if n == 1 or 4 * WARP * n <= max(searches, default=0)]
     tables = {False, len(_updates(analysis, True)) > len(updates)}
+    segments = ["thread", "warp"][: 1 + any(map(segments_for_warps, updates))]
     for method in methods:
         own = splits if method != "serial" else [1]
         yield from UpdateHint.each(
-            thread=(32, 128, 256), vectorize=sorted(lanes), duplicates=[method], split_k=own, tables=tables
+            thread=(32, 128, 256),
+            vectorize=sorted(lanes),
+            duplicates=[method],
+            split_k=own,
+            segments=segments,
+            tables=tables,
         )
 
 
@@ -103,6 +112,11 @@ def _lanes(update: Update, most: int) -> int:
 
 
 def _kernels(update: Update, analysis: Analysis, hint: UpdateHint) -> list[Stmt]:
+    if hint.segments == "warp" and segments_for_warps(update):
+        code, extents = Code({}), [*map(extent_of, update.loops), integer(WARP)]
+        with each_point(code, update, extents, hint.thread) as (*rows, lane):
+            add_warp(code, update, {x.loop_var: row for x, row in zip(update.loops, rows, strict=True)}, lane)
+        return [code.kernel()]
     if not update.ordered or hint.duplicates == "serial":
         return [_kernel(update.serial, hint)]
     if not update.key:
@@ -193,6 +207,10 @@ def _seconds(update: Update, analysis: Analysis, device: Device, hint: UpdateHin
             round_trips=trips,
         )
 
+    if hint.segments == "warp" and (segments := segments_for_warps(update)):
+        terms = [(term, loop.loop_var) for loop in segments for term in terms_of(loop, update.body)]
+        moved = sum(_bytes(term.source, list(term.indices), step, 1) for term, step in terms)
+        return launch(count(list(update.loops)) * WARP, moved, 20 + SEGMENT_STEPS * (1 + len(terms)) / 2, 3)
     update = update.serial if hint.duplicates == "serial" else update
     length, rows = count(list(update.ordered)), count(update.independent)
     if update.ordered and not fits_32_bits(update, duplicates.list_extents(update)):
