@@ -1,6 +1,7 @@
 from tvm.script import tirx as T
 
-ROWS, LENGTH = 8, 49152
+ROWS = 8
+LENGTH = 49152
 
 
 @T.prim_func(s_tir=True)

@@ -1,6 +1,8 @@
 from tvm.script import tirx as T
 
-ROWS, LENGTH, K = 8, 49152, 64
+ROWS = 8
+LENGTH = 49152
+K = 64
 
 
 @T.prim_func(s_tir=True)
