@@ -14,7 +14,7 @@ from tests.support import standin
 from tests.support.fenced import fenced
 from tests.support.indexed import EMBEDDING, HEAD, RANKS, SCALE, F, script
 from tests.support.results import hints_for, loaded, result_for
-from tests.support.samples import ROOT, sample
+from tests.support.samples import CPU, ROOT, sample
 from tests.support.standin.handwritten import card_or_skip
 from tunery_core.gpus import catalogue_device
 from tunery_core.script.keys import workload_key
@@ -35,11 +35,10 @@ class Way:
         saved = (TypeError, ValueError, IndexError, ArithmeticError)
         self.error = saved if name == "saved" else tunery.BadInput
 
-    def kernel(self, text, **shape):
-        if self.name == "emulated":
-            return result_for(text, device=A100, **shape).build()
-        result = result_for(text, **shape)
-        return result.build() if self.name == "built" else loaded(result.save(self._folder))
+    def kernel(self, text, as_written=False, **shape):
+        device = A100 if self.name == "emulated" else CPU
+        result = result_for(text, {"rule": f"{device.kind}_general"} if as_written else None, device, **shape)
+        return loaded(result.save(self._folder)) if self.name == "saved" else result.build()
 
     def refuses(self, cause):
         return pytest.raises(self.error, match=cause)
@@ -77,7 +76,10 @@ def test_an_array_of_more_than_32_bits_of_elements_is_refused(way):
 
 
 def test_an_intermediate_of_more_than_32_bits_of_elements_is_refused(way):
-    kernel, x = way.kernel(RANKS, n=64), np.random.default_rng(0).integers(-99, 99, 100, "int8")
+    kernel, x = (
+        way.kernel(RANKS, as_written=True, n=64),
+        np.random.default_rng(0).integers(-99, 99, 100, "int8"),
+    )
     kernel(x, out := np.zeros(100, "int32"))
     greater = (x[:, None] < x).sum(1)
     assert (out == greater + greater[::-1]).all()

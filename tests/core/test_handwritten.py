@@ -99,6 +99,7 @@ def test_a_choice_guards_an_index_from_data(device):
 
 
 BOUND = 'T.thread_binding({}, thread="blockIdx.x")'
+LANES = "for k in T.vectorized(4):\n    y[8 * v + k + {}] = y[8 * v + k] + x[v]"
 SCRATCH = 't = T.sblock_alloc_buffer((1,), "float32"{})\n'
 
 
@@ -128,7 +129,8 @@ def test_marks_of_independent_loops_leave_the_key_of_the_serial_function(before,
         ),
         (block('y[v] = x[v]\nT.tvm_storage_sync("shared")', loop=BOUND), "barrier"),
         (block("y[v + 1] = y[v] + x[v]", extent=63, loop=BOUND), "reads what another writes to y"),
-        (block("y[0] = y[0] + x[v]", loop=BOUND), "reads what another writes to y"),
+        (block("if x[0] > 0:\n    y[0] = y[0] + x[v]", loop=BOUND), "reads what another writes to y"),
+        (block(LANES.format(1), extent=8, loop=BOUND), "along k, one reads what another writes to y"),
         (block("y[0] = x[v]", loop=BOUND).replace("spatial", "reduce"), "share the reduction"),
         (
             function(
@@ -145,6 +147,11 @@ def test_a_kernel_that_relies_on_its_threads_is_refused(script, cause):
     with pytest.raises(BadInput, match=f"relies on its threads: .*{cause}") as refusal:
         workload(script)
     assert refusal.value.line
+
+
+def test_a_threads_vectors_are_serial_loops_too():
+    serial = block(LANES.format(0).replace("T.vectorized", "range"), extent=8)
+    assert workload(block(LANES.format(0), extent=8, loop=BOUND)).key == workload(serial).key
 
 
 def with_offset(offset):

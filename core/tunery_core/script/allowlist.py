@@ -23,7 +23,7 @@ CALLABLE = {
     *FLOAT8,
     *MATH,
     *("Buffer", "match_buffer", "alloc_buffer", "sblock_alloc_buffer", "var", "meta_var"),
-    *("grid", "serial", "unroll", "parallel", "thread_binding"),
+    *("grid", "serial", "unroll", "parallel", "vectorized", "thread_binding"),
     *("Let", "sblock", "init", "where", "evaluate"),
     *("axis.remap", "axis.spatial", "axis.reduce", "axis.opaque", "axis.scan", "axis.S", "axis.R"),
     *("Cast", "cast", "reinterpret", "Select", "IntImm", "FloatImm", "min_value", "max_value", "infinity"),

@@ -32,6 +32,12 @@ def modernize(function: ast.FunctionDef, namespace: str) -> None:
         function.body.insert(0, ast.copy_location(attribute, function))
 
 
+def is_sequence_mark(call: ast.Call, namespace: str) -> bool:
+    """TOPI's scatters begin with an attribute that only groups their loops."""
+    texts = [node.value for node in ast.walk(call) if isinstance(node, ast.Constant) and node.value != 0]
+    return callee(call, namespace) == "attr" and texts == ["pragma_scope", "seq"]
+
+
 def _drop_declarations_for_regions(block: ast.With, namespace: str) -> None:
     """Where `T.reads` names what the block itself defines, TVM prints a declaration that it can't parse."""
     calls = [callee(s.value, namespace) if isinstance(s, ast.Expr | ast.Assign) else None for s in block.body]
@@ -148,6 +154,8 @@ class _Modernizer(ast.NodeTransformer):
         if isinstance(node.value, ast.Constant) or callee(node.value, self.namespace) in _DROPPED:
             return ast.copy_location(ast.Pass(), node)
         match node.value:
+            case ast.Call() if is_sequence_mark(node.value, self.namespace):
+                return ast.copy_location(ast.Pass(), node)
             case ast.Call(args=[test, *_]) if callee(node.value, self.namespace) == "Assert":
                 return ast.copy_location(ast.Assert(test, ast.Constant(ASSERTED)), node)
         return node

@@ -19,7 +19,7 @@ def _lost_stores_notice(function: ast.FunctionDef, namespace: str) -> str | None
         for name, value in pairs
         if isinstance(name, ast.Name) and (callee(value, namespace) or "").endswith("alloc_buffer")
     }
-    lost = {}
+    lost: dict[str, None] = {}
     for target, _ in pairs:
         match target:
             case ast.Subscript(value=ast.Name(id=name), slice=place) if name in scratch:

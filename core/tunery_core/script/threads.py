@@ -10,8 +10,8 @@ import numpy as np
 from tvm import s_tir, tirx
 
 from tunery_core.evaluate import Undecidable, evaluate, shape_of, size_of
-from tunery_core.ir import Access, accesses, buffers, find, line_of, scalars
-from tunery_core.nodes import PrimFunc, Stmt, Var
+from tunery_core.ir import Access, accesses, buffers, find, line_of, loads, scalars
+from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 from tunery_core.script.unscheduled import check_scope, needs_threads
 
 # Two threads that meet are looked for at so many points of an access.
@@ -24,6 +24,7 @@ def check_threads(func: PrimFunc, sizes: Mapping[Var, int]) -> None:
     if not bound:
         return
     threads, found = {loop.loop_var for loop in bound}, accesses(func.body)
+    lanes = [loop for loop in find(func.body, tirx.For) if loop.kind == tirx.ForKind.VECTORIZED]
     for realize in find(func.body, s_tir.SBlockRealize):
         for axis, value in zip(realize.block.iter_vars, realize.iter_values, strict=True):
             if axis.iter_type == axis.CommReduce and not threads.isdisjoint(scalars(value)):
@@ -33,8 +34,8 @@ def check_threads(func: PrimFunc, sizes: Mapping[Var, int]) -> None:
         own = [access for access in found if access.buffer.same_as(buffer)]
         if buffer.scope() == "local":
             _check_private(own, threads)
-        else:
-            for loop in (loop for loop in bound if buffer not in set(buffers(tirx.PrimFunc([], loop)))):
+        for loop in lanes if buffer.scope() == "local" else [*bound, *lanes]:
+            if buffer not in set(buffers(tirx.PrimFunc([], loop))):
                 _check_independent(own, loop, sizes)
 
 
@@ -53,12 +54,12 @@ def _check_private(found: Sequence[Access], threads: set[Var]) -> None:
 def _check_independent(found: Sequence[Access], bound: Stmt, sizes: Mapping[Var, int]) -> None:
     inside = [access for access in found if any(loop.var.same_as(bound.loop_var) for loop in access.loops)]
     stores = [access for access in inside if access.value is not None]
-    loads = [access for access in inside if access.value is None]
-    if not (stores and loads):
+    reads = [access for access in inside if access.value is None]
+    if not (stores and reads):
         return
     written = np.concatenate([_visits(store, bound.loop_var, sizes) for store in stores])
     places, first, last = _threads_by_place(written)
-    for load in loads if len(places) else ():
+    for load in reads if len(places) else ():
         place, thread = _visits(load, bound.loop_var, sizes).T
         at = np.minimum(np.searchsorted(places, place), len(places) - 1)
         if ((places[at] == place) & ((first[at] != thread) | (last[at] != thread))).any():
@@ -73,6 +74,10 @@ def _threads_by_place(visits: Any) -> tuple[Any, Any, Any]:
     return places, thread[starts], thread[starts + counts - 1]
 
 
+def _needs_data(guard: Expr, values: Mapping[Var, Any]) -> bool:
+    return bool(loads(guard)) or not set(scalars(guard)) <= values.keys()
+
+
 def _visits(access: Access, thread: Var, sizes: Mapping[Var, int]) -> Any:
     """Rows of an element's place and the thread that gets there, in the first run of that thread's loop."""
     with contextlib.suppress(Undecidable):
@@ -84,7 +89,8 @@ def _visits(access: Access, thread: Var, sizes: Mapping[Var, int]) -> Any:
         for loop, steps in zip(access.loops, np.indices(extents).reshape(len(extents), -1), strict=True):
             values[loop.var] = evaluate(loop.start, values) + steps
         live, place = np.ones(math.prod(extents), bool), np.zeros(math.prod(extents), np.int64)
-        for guard in access.guards:
+        # A test of data that is the same for all threads may hold.
+        for guard in (g for g in access.guards if thread in set(scalars(g)) or not _needs_data(g, values)):
             live &= evaluate(guard, values)
         for index, size in zip(access.indices, shape_of(access.buffer, sizes), strict=True):
             at = evaluate(index, values)

@@ -5,6 +5,7 @@ import re
 
 from tunery_core.errors import BadInput
 from tunery_core.script.allowlist import callee
+from tunery_core.script.dialect import is_sequence_mark
 
 _SCHEDULED = {"parallel", "vectorized", "unroll", "launch_thread", "env_thread"}
 _COOPERATING = re.compile(r"tvm_storage_sync|tvm_thread_allreduce|tvm_warp_|tvm_\w*mma|ptx|cuda\.")
@@ -29,8 +30,9 @@ def check_unscheduled(function: ast.FunctionDef, namespace: str) -> None:
             if isinstance(scope, ast.Constant):
                 check_scope(str(scope.value), call.lineno)
     by_hand = _parallel_by_hand(function, namespace)
-    # A kernel that is written by hand unrolls its short loops.
+    # A kernel that is written by hand unrolls its short loops, and its threads load vectors.
     signs = _SCHEDULED - {"unroll"} if serial_notice(function, namespace) else _SCHEDULED
+    signs = signs - {"vectorized"} if is_bound else signs
     for call in calls:
         if (name := callee(call, namespace)) in signs and call not in by_hand:
             raise BadInput(
@@ -39,7 +41,7 @@ def check_unscheduled(function: ast.FunctionDef, namespace: str) -> None:
             )
     for call in calls:
         name = callee(call, namespace)
-        if name in _LOWERED:
+        if name in _LOWERED and not is_sequence_mark(call, namespace):
             raise BadInput(
                 f"{namespace}.{name} shows that the function is already lowered; send it with its blocks, "
                 "as `te.create_prim_func` or `relax.transform.LegalizeOps` makes it",
