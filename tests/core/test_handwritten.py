@@ -225,11 +225,16 @@ def test_an_assertion_on_data_is_refused():
         workload(block("y[v] = x[v]", before="assert x[0] > 0\n"))
 
 
-def test_a_store_to_scratch_at_a_sentinel_is_left_out_and_named():
-    before = SCRATCH.format("") + "t[0] = x[3]\n"
-    script = block("y[v] = x[v] * t[0]", before=f"{before}t[-1] = x[4]\n")
-    assert workload(script).key == workload(block("y[v] = x[v] * t[0]", before=before)).key
-    assert functions_of(script)[0].notice == "its stores to t at a negative index are left out"
+@DEVICES
+@pytest.mark.parametrize(("scope", "loop"), [("", "range({})"), (', scope="local"', BOUND)])
+def test_a_store_to_scratch_at_a_sentinel_is_left_out_and_named(scope, loop, device):
+    steps = "t[-1] = T.float32(5)\nif x[v] > 0:\n    t[0] = x[v]\ny[v] = t[0]"
+    script = block(steps, before=SCRATCH.format(scope), loop=loop)
+    # One thread's array is not the next one's.
+    expected = np.maximum(-X, 0) if scope else np.maximum(-X, -X[31])
+    assert_array_equal(run(script, device, -X), expected)
+    assert_array_equal(run(script, device, X), np.maximum(X, 0))
+    assert "its stores to t at a negative index are left out" in functions_of(script)[0].notice
     with pytest.raises(BadInput, match="y is written out of bounds: index -1"):
         workload(block("y[v] = x[v]", before="y[-1] = x[4]\n"))
 

@@ -14,7 +14,6 @@ from tunery_core.errors import BadInput
 from tunery_core.ir import (
     Access,
     accesses,
-    constant,
     dtype_of,
     find,
     guarded_loads,
@@ -22,7 +21,6 @@ from tunery_core.ir import (
     loads,
     operands,
     rewrite,
-    rewritten,
     same,
     scalars,
     sources,
@@ -52,17 +50,6 @@ def as_tuned(func: PrimFunc, scheduled: PrimFunc, tuned: Sequence[int]) -> PrimF
         if LAZY in scheduled.attrs
         else _with_strays_checked(without_assertions(func), sizes)
     )
-
-
-def without_lost_stores(func: PrimFunc) -> PrimFunc:
-    """Leaves out the stores to a scratch array at a negative constant, which nothing can read back."""
-    given = set(func.params)
-
-    def kept(store: Stmt) -> Stmt:
-        is_lost = store.buffer not in given and any((constant(index) or 0) < 0 for index in store.indices)
-        return tirx.Evaluate(0) if is_lost else store
-
-    return rewritten(func, tirx.BufferStore, kept)
 
 
 class _Apart:
