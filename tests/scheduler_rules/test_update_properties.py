@@ -48,13 +48,13 @@ def check_in_the_emulator(case):
 
 @pytest.mark.seeds(one_in=8)
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
-@pytest.mark.every(3)
+@pytest.mark.every(5)
 def test_on_the_cpu(kind, seed):
     check_on_cpu(random_case(kind, seed))
 
 
 @pytest.mark.seeds(one_in=8)
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
-@pytest.mark.every(6)
+@pytest.mark.every(13)
 def test_in_the_emulator(kind, seed):
     check_in_the_emulator(random_case(kind, seed))

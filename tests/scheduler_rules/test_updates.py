@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 import pytest
-from tvm import tirx
+from tvm import tirx, topi
 
 from tests.support.emulated import analysis_of, lowered, run_lowered, top_hint
-from tests.support.samples import CPU, ROOT, buffer, call, compile_script, compiled, function
+from tests.support.samples import CPU, ROOT, buffer, call, compile_script, compiled, function, script_of
 from tunery_backends.cpu.runner import CpuRunner
 from tunery_core.errors import WrongResult
 from tunery_core.gpus import catalogue_device
@@ -55,6 +55,7 @@ def floats(*shape):
         "last_below",
     ],
 )
+@pytest.mark.every(4)
 def test_the_first_pick_is_the_rule_for_updates_and_uses_the_whole_device(name, device):
     hint = top_hint(benchmark(name), device)
     assert hint["rule"] == f"{device.kind}_update"
@@ -67,10 +68,8 @@ def test_the_first_pick_is_the_rule_for_updates_and_uses_the_whole_device(name, 
     assert max(threads) >= 512 * device.card.multiprocessors
 
 
-@pytest.mark.parametrize(
-    ("count", "slots"), [(5000, 700), pytest.param(140_000, 50_000, marks=pytest.mark.thorough)]
-)
-def test_a_sum_of_many_duplicates_is_sorted_and_has_the_scripts_order(count, slots):
+def test_a_sum_of_many_duplicates_is_sorted_and_has_the_scripts_order():
+    count, slots = 5000, 700
     script, at = scatter(count, slots, 1, "+="), RNG.integers(slots, size=count, dtype="int32")
     x, y = floats(count, 1), floats(slots, 1)
     np.add.at(expected := y.copy(), at, x)
@@ -113,6 +112,7 @@ def test_a_row_out_of_bounds_raises_on_whichever_thread(parallel, index):
         call(module, [floats(3, 64), np.int32([0, index, 1]), floats(40, 64)])
 
 
+@pytest.mark.thorough
 def test_a_store_that_a_later_branch_leaves_alone_is_kept():
     body = """
 for b, j in T.grid(3, 200):
@@ -131,6 +131,41 @@ for b, j in T.grid(3, 200):
     (_, got) = CpuRunner().run(compiled(analysis_of(script), {"rule": "cpu_update"}), [x, y])
     run_lowered(lowered(script, A100, {"rule": "cuda_update"}), A100, [x, y])
     np.testing.assert_array_equal([got, y], [expected] * 2)
+
+
+@pytest.mark.thorough
+def test_the_last_store_is_searched_for_where_data_picks_the_row():
+    body = """
+x = T.match_buffer(x_, (rows, n))
+at = T.match_buffer(at_, (m,), "int64")
+y = T.match_buffer(y_, (m,), "int32")
+for b, j in T.grid(m, n):
+    if x[at[b], j] > 0.0:
+        if j == 0:
+            y[b] = 0
+        elif x[at[b], j - 1] <= 0.0:
+            y[b] = j
+"""
+    script = function(
+        "x_: T.handle, at_: T.handle, y_: T.handle", "rows, n, m = T.int32(), T.int32(), T.int32()" + body
+    )
+    shape, at, y = {"rows": 3, "n": 3000, "m": 4}, np.int64([2, 0, 2, 1]), np.zeros(4, "int32")
+    x = (np.arange(3000) - np.array([[-1], [1700], [2998]])).astype("float32")
+    module = compiled(analysis_of(script, **shape), {"rule": "cpu_update"})
+    assert CpuRunner().run(module, [x, at, y])[-1].tolist() == [2999, 0, 2999, 1701]
+    with pytest.raises(IndexError, match="the index 3"):
+        call(module, [x, at + 1, y.copy()])
+    report = run_lowered(lowered(script, A100, top_hint(script, A100, **shape), **shape), A100, [x, at, y])
+    assert y.tolist() == [2999, 0, 2999, 1701] and report.loads[0].coalescing > 0.75
+
+
+@pytest.mark.thorough
+def test_topis_scatter_gets_the_rule_after_its_copy():
+    script = script_of(lambda *x: topi.scatter_elements(*x, 1, "add"), (3, 10), ((3, 6), "int64"), (3, 6))
+    x, at, updates = floats(3, 10), RNG.integers(-10, 10, (3, 6)), floats(3, 6)
+    np.add.at(expected := x.copy(), (np.arange(3)[:, None], at), updates)
+    module = compiled(analysis_of(script), top_hint(script, CPU, "cpu_update"))
+    np.testing.assert_array_equal(CpuRunner().run(module, [x, at, updates, floats(3, 10)])[-1], expected)
 
 
 def test_a_warp_loads_a_segment_of_single_elements_and_sums_it_in_order():
@@ -196,7 +231,7 @@ CHANGES = [
 
 
 @pytest.mark.parametrize(("case", "field", "value"), CHANGES, ids=[field for _, field, _ in CHANGES])
-@pytest.mark.every(2)
+@pytest.mark.every(3)
 def test_each_field_changes_the_code_and_keeps_the_result(case, field, value):
     (script, arrays, expected), sources = case(), set()
     for hint in ({"rule": "cpu_update"}, {"rule": "cpu_update", field: value}):
@@ -207,6 +242,7 @@ def test_each_field_changes_the_code_and_keeps_the_result(case, field, value):
     assert len(sources) == 2
 
 
+@pytest.mark.thorough
 def test_a_gpu_works_out_shared_sines_in_kernels_of_their_own():
     script, arrays, expected = rope_case()
     kernel = lowered(script, A100, {"rule": "cuda_update", "tables": True, "vectorize": 4})

@@ -18,6 +18,7 @@ from tunery_core.ir import (
     constant,
     dtype_of,
     find,
+    guarded_loads,
     itemsize,
     loads,
     rewrite,
@@ -192,10 +193,31 @@ def _last_store(code: Code, update: Update, place: dict[Var, Expr]) -> None:
             return place | {loop.loop_var: value for loop, value in own}
 
         with code.loop("test", end - first) as step:
-            holds = functools.reduce(lambda a, b: tirx.if_then_else(a, b, False), update.guards)
-            code.store(found, 0, found[0] | substitute(holds, at(step)).astype("int32"))
+            code.store(found, 0, found[0] | substitute(_holds(update.guards), at(step)).astype("int32"))
         with code.when(found[0] != 0), code.loop("step", end - first) as step:
             code.add(_with_stack_cells(substitute(update.guarded, at(step))))
+
+
+def _holds(guards: tuple[Expr, ...]) -> Expr:
+    """An index from data is checked at its first use. Another check, under a test, would stay in the loop."""
+    first = (use for use in guarded_loads(guards[0]) if not use.guards)
+    checked = [
+        [x, n] for use in first for x, n in zip(use.indices, use.buffer.shape, strict=True) if loads(x)
+    ]
+
+    def unchecked(load: Expr) -> Expr:
+        own = zip(load.indices, load.source.shape, strict=True)
+        place = [_clamped(x, n) if any(same([x, n], known) for known in checked) else x for x, n in own]
+        return tirx.BufferLoad(load.source, place)
+
+    later = [rewrite(guard, ir.TensorLoad, unchecked) for guard in guards[1:]]
+    return functools.reduce(lambda a, b: tirx.if_then_else(a, b, False), later, guards[0])
+
+
+def _clamped(index: Expr, extent: Expr) -> Expr:
+    if dtype_of(index) not in ("int32", "int64"):
+        return index
+    return tirx.max(tirx.min(index, (extent - 1).astype(dtype_of(index))), 0)
 
 
 def _row(code: Code, body: Stmt, column: Var, start: Expr, length: Expr, hint: UpdateHint) -> None:
@@ -242,11 +264,7 @@ def _with_prefetches(lane: Var, count: int, distance: int, segment: Stmt) -> Stm
     """The step that it looks at may belong to another segment, or to none, so every index is clamped."""
 
     def clamped(load: Expr) -> Expr:
-        ends = (
-            (x, (size - 1).astype(dtype_of(x)))
-            for x, size in zip(load.indices, load.source.shape, strict=True)
-        )
-        return tirx.BufferLoad(load.source, [tirx.max(tirx.min(x, end), 0) for x, end in ends])
+        return tirx.BufferLoad(load.source, list(map(_clamped, load.indices, load.source.shape)))
 
     step, wanted = segment.loop_var, []
     for load in distinct(loads(segment.body)):

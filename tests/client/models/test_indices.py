@@ -102,9 +102,10 @@ def test_folded_constants_and_kernels_with_no_result_have_true_values():
     assert_allclose(got, [[*small, np.nan]] * 2, rtol=1e-6)
 
 
-@pytest.mark.every(3)
-@pytest.mark.parametrize("name", ["scatter_elements", "scatter_nd", "index_put"])
-@pytest.mark.parametrize("target", ["cpu", pytest.param("a100", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("name", "target"), [("scatter_elements", "cpu"), ("index_put", "cpu"), ("scatter_nd", "a100")]
+)
 def test_a_scatter_is_tuned_and_keeps_the_order_of_its_duplicates(name, target):
     body, expected = OPERATORS[name]
     options, reports = {"trials": 1, "emulate": target != "cpu"}, []

@@ -45,6 +45,11 @@ def clipped(extent: Expr) -> Expr:
     return extent if term_of(extent).is_size else tirx.max(extent, 0)
 
 
+def workspace(name: str, extents: Sequence[Expr], dtype: str) -> Var:
+    """It may be larger than any of the function's buffers, so its offsets have 64 bits."""
+    return tirx.decl_buffer([tirx.max(extent, 1).astype("int64") for extent in extents] or [1], dtype, name)
+
+
 def stored_in(stmt: Stmt) -> set[Var]:
     return {store.buffer for store in find(stmt, tirx.BufferStore)}
 

@@ -9,7 +9,7 @@ from tvm import ir, tirx
 from tunery_core.ir import constant, dtype_of, find, loads, replaced, scalars, sources
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.operation import costly, distinct
-from tunery_rules.analysis.updates.loops import clipped, stored_in, with_inlined_names
+from tunery_rules.analysis.updates.loops import stored_in, with_inlined_names, workspace
 from tunery_rules.analysis.updates.separation import defined_in
 from tunery_rules.analysis.updates.update import DIVISIONS, Update, count_of, is_inside
 
@@ -29,8 +29,7 @@ def with_tables(updates: list[Update], sizes: Mapping[Var, int]) -> list[Update]
         for call in calls:
             loops = _loops_of(call, update)
             place = [loop.loop_var for loop in loops]
-            shape = [tirx.max(clipped(loop.extent), 1) for loop in loops]
-            table = tirx.decl_buffer(shape or [1], dtype_of(call), "table")
+            table = workspace("table", [loop.extent for loop in loops], dtype_of(call))
             filling.setdefault(frozenset(place), []).append(tirx.BufferStore(table, call, place or [0]))
             body = replaced(body, call, tirx.BufferLoad(table, place or [0]))
         for stores in filling.values():

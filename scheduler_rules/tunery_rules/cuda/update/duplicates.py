@@ -14,6 +14,7 @@ from tvm import tirx
 
 from tunery_core.ir import constant, dtype_of, itemsize, substitute
 from tunery_core.nodes import Expr, Stmt, Var
+from tunery_rules.analysis.updates.loops import workspace
 from tunery_rules.analysis.updates.update import Update
 from tunery_rules.cuda.update.threads import each_point, extent_of, in_memory_order
 from tunery_rules.writing.code import Code, ceil_div, flattened, integer, product, unravel
@@ -145,13 +146,11 @@ def _loops(update: Update) -> list[Stmt]:
     return in_memory_order(update, [x for x in update.loops if any(x.same_as(other) for other in own)])
 
 
-def list_extents(update: Update) -> list[Expr]:
-    return [extent_of(loop) for loop in _loops(update)]
-
-
 def _place(update: Update, point: Point, number: Expr) -> list[Expr]:
     """In a list, which has an axis for the batch and one for the numbers."""
-    batch = flattened([point[x.loop_var] for x in update.batch], [extent_of(x) for x in update.batch])
+    batch = flattened(
+        [point[x.loop_var] for x in update.batch], [extent_of(x).astype("int64") for x in update.batch]
+    )
     return [batch, number] if _runs_along_numbers(update) else [number, batch]
 
 
@@ -166,14 +165,14 @@ def passes_for(length: int) -> int:
 
 def sorted_list(update: Update, passes: int, threads: int) -> tuple[list[Stmt], SortedList]:
     """A merge sort, with a kernel for each pass. A thread finds its entry's place by searching each run."""
-    sizes = [product([extent_of(loop) for loop in update.batch]), length_of(update)]
-    shape = [tirx.max(size, 1) for size in (sizes if _runs_along_numbers(update) else sizes[::-1])]
-    lists = [tirx.decl_buffer(shape, "int64", f"entries{at}") for at in range(min(passes, 2))]
-    result = SortedList(update, lists[(passes - 1) % 2], tirx.decl_buffer(shape, "int32", "ranks"))
+    sizes = [product([extent_of(loop).astype("int64") for loop in update.batch]), length_of(update)]
+    shape = sizes if _runs_along_numbers(update) else sizes[::-1]
+    lists = [workspace(f"entries{at}", shape, "int64") for at in range(min(passes, 2))]
+    result = SortedList(update, lists[(passes - 1) % 2], workspace("ranks", shape, "int32"))
     kernels = []
     for at in range(passes):
         code, loops = Code({}), _loops(update)
-        with each_point(code, update, list_extents(update), threads) as places:
+        with each_point(code, update, [extent_of(loop) for loop in loops], threads) as places:
             point = {loop.loop_var: place for loop, place in zip(loops, places, strict=True)}
             entry = functools.partial(_entry, update, point, lists[(at - 1) % 2] if at else None)
             position, is_last = number_at(update, point), at == passes - 1

@@ -13,7 +13,7 @@ from tunery_core.ir import accesses, constant, find, itemsize, loads, same, scal
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.analysis.operation import costly, distinct
-from tunery_rules.analysis.updates.loops import allocated_in
+from tunery_rules.analysis.updates.loops import allocated_in, workspace
 from tunery_rules.analysis.updates.polynomials import step_of, term_of
 from tunery_rules.analysis.updates.tables import with_tables
 from tunery_rules.analysis.updates.update import SEGMENT_STEPS, Update, count_of, updates_of
@@ -64,7 +64,7 @@ def propose(analysis: Analysis, device: Device) -> Iterator[UpdateHint]:
         # A kernel for a symbolic number of iterations may be called with many more.
         grows = any(constant(duplicates.length_of(update)) is None for update in ordered if update.key)
         fixed = (constant(product([loop.extent for loop in update.independent])) or 0 for update in ordered)
-        fits = all(fits_32_bits(update, duplicates.list_extents(update)) for update in ordered)
+        fits = all(fits_32_bits(update, [extent_of(x) for x in update.ordered]) for update in ordered)
         offered: dict[Method, bool] = {
             "serial": not grows or not fits or min(fixed) >= 1 << 15,
             "search": fits,
@@ -160,7 +160,7 @@ def _kernel(update: Update, hint: UpdateHint, entries: duplicates.SortedList | N
 def _last_store(update: Update, hint: UpdateHint) -> list[Stmt]:
     """Warps find the last iteration whose guards hold, and one thread runs it."""
     extents = [extent_of(loop) for loop in update.independent]
-    partial = tirx.decl_buffer([*(tirx.max(x, 1) for x in extents), hint.split_k], "int32", "last")
+    partial = workspace("last", [*extents, integer(hint.split_k)], "int32")
     kernels = []
     for splits, merges in [(hint.split_k, False), (1, True)][: 1 + (hint.split_k > 1)]:
         code = Code({})
@@ -213,7 +213,7 @@ def _seconds(update: Update, analysis: Analysis, device: Device, hint: UpdateHin
         return launch(count(list(update.loops)) * WARP, moved, 20 + SEGMENT_STEPS * (1 + len(terms)) / 2, 3)
     update = update.serial if hint.duplicates == "serial" else update
     length, rows = count(list(update.ordered)), count(update.independent)
-    if update.ordered and not fits_32_bits(update, duplicates.list_extents(update)):
+    if update.ordered and not fits_32_bits(update, [extent_of(x) for x in update.ordered]):
         raise InvalidHint("the number of its iterations may not fit 32 bits, so `duplicates` must be serial")
     if update.ordered and not update.key:
         along = update.ordered[-1].loop_var
