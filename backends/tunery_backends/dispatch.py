@@ -102,12 +102,13 @@ class _Call:
             param = self._params[position]
             data = param.data
             if not is_constant(param.elem_offset, 0):
-                offset, data = param.elem_offset.astype("int64") * itemsize(param), tirx.Var("start", data.ty)
+                offset = param.elem_offset.astype("int64") * itemsize(param)
                 wrong = f"argument {position} is at an offset that is no multiple of {DEVICE_ALIGNMENT} bytes"
-                steps += [when(offset % DEVICE_ALIGNMENT != 0, raising("ValueError", wrong))] * (
-                    not self._on_host
-                )
-                steps.append(tirx.Bind(data, tirx.op.handle_add_byte_offset(param.data, offset)))
+                if not self._on_host:
+                    steps.append(when(offset % DEVICE_ALIGNMENT != 0, raising("ValueError", wrong)))
+                data = tirx.Var(f"{param.name}_start", data.ty)
+                start = tirx.call_intrin(data.ty, "tirx.handle_add_byte_offset", param.data, offset)
+                steps.append(tirx.Bind(data, start))
             steps.append(tirx.DeclBuffer(view, data=data))
         return steps
 
@@ -175,8 +176,13 @@ def _in_floats(test: Expr) -> Expr:
 
 
 def _branch(condition: Expr, taken: Stmt, otherwise: Stmt | None) -> Stmt:
-    """TVM must be told that all threads go the same way, or it refuses a barrier in either."""
-    return tirx.IfThenElse(tirx.op.tvm_thread_invariant(condition), taken, otherwise)
+    """TVM refuses a barrier in it, unless it is told that all threads go the same way.
+
+    The condition gets a name, or TVM would try to solve it anew at each access in the kernel.
+    """
+    name = tirx.Var("taken", "bool")
+    choice = tirx.IfThenElse(tirx.op.tvm_thread_invariant(name), taken, otherwise)
+    return in_turn(tirx.Bind(name, condition), choice)
 
 
 def _without_root(body: Stmt) -> Stmt:

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tvm import ir, relax, tirx
 
@@ -16,6 +16,7 @@ from tunery_core.ir import LAYOUT_FREE, find, scalars, substitute, symbols
 from tunery_core.nodes import Expr, PrimFunc, Var
 from tunery_core.script.read import read, workload_of
 from tunery_core.script.source import prepare
+from tunery_core.shapes import Sizes
 from tunery_core.wire import Workload
 from tunery_models.graph import Module, op_name, relax_functions
 from tunery_models.kernels import call_sites, output_of, passed_sizes
@@ -37,7 +38,9 @@ class Callee:
     workload: Workload | None = None
     problem: str | None = None
     # For each way in which it is called: by the name of each dimension, what the model passes.
-    passed: Sequence[Mapping[str, Expr]] = field(default=())
+    passed: Sequence[Mapping[str, Expr]] = ()
+    # The names of those that are scalar parameters.
+    numbers: Sequence[str] = ()
 
     def refusal(self, shape: Mapping[str, int]) -> str | None:
         try:
@@ -46,22 +49,32 @@ class Callee:
             return error.cause
         return None
 
-    def takes(self, sizes: Mapping[str, Sequence[int]]) -> bool:
-        return any(var.name in sizes for way in self.passed for var in scalars(list(way.values())))
+    def missing(self, sizes: Mapping[str, Sequence[int]], tuned: Collection[Sizes]) -> list[dict[str, int]]:
+        """The shapes to tune it at, for the model's `sizes`. Whoever names none is content with any."""
+        variables = scalars([list(way.values()) for way in self.passed])
+        if tuned and not any(var.name in sizes for var in variables):
+            return []
+        # An integer parameter may be a length, or an index that has to be below one.
+        for index in (None, 1, 0) if self.numbers else (None,):
+            wanted = self._shapes(
+                sizes if index is None else {name: [index] for name in self.numbers} | dict(sizes)
+            )
+            if valid := {key: s for key, s in wanted.items() if key in tuned or not self.refusal(s)}:
+                return [shape for key, shape in valid.items() if key not in tuned]
+        # `tunery tune` will say why it is refused, and other sizes may mend that.
+        return list(self._shapes(sizes).values())[:1] if variables and not tuned else []
 
-    def shapes(self, sizes: Mapping[str, Sequence[int]]) -> list[dict[str, int]]:
-        """What its dimensions are at each combination of the model's `sizes`."""
-        found: dict[tuple[int, ...], dict[str, int]] = {}
+    def _shapes(self, sizes: Mapping[str, Sequence[int]]) -> dict[Sizes, dict[str, int]]:
+        found: dict[Sizes, dict[str, int]] = {}
         for passed in self.passed:
             variables = scalars(list(passed.values()))
             names = list(dict.fromkeys(var.name for var in variables if var.name in sizes))
-            combinations = itertools.product(*(sizes[name] for name in names), USUAL_SIZES)
-            for *values, usual in itertools.islice(combinations, limits.SHAPES * len(USUAL_SIZES)):
+            for *values, usual in itertools.product(*(sizes[name] for name in names), USUAL_SIZES):
                 given = dict(zip(names, values, strict=True))
                 at = {var: given.get(var.name, usual) for var in variables}
                 shape = {name: _size(extent, at, usual) for name, extent in passed.items()}
                 found[tuple(shape.values())] = shape
-        return [found[key] for key in sorted(found)][: limits.SHAPES]
+        return {key: found[key] for key in sorted(found)[: limits.SHAPES]}
 
 
 def callees_of(mod: Module) -> list[Callee]:
@@ -81,7 +94,8 @@ def callees_of(mod: Module) -> list[Callee]:
                 raise BadInput("another PrimFunc calls it")
             taken.add(spelled := _unused(_identifier(name, "kernel_")[:100], taken))
             script, passed = _standing_alone(spelled, func, calls)
-            found.append(Callee(*known, script, workload_of(prepare(script)), passed=passed))
+            numbers = [own for own, x in zip(passed[0], symbols(func), strict=True) if x in set(func.params)]
+            found.append(Callee(*known, script, workload_of(prepare(script)), None, passed, numbers))
         # Somebody else's function may be anything, and their build must go on.
         except Exception as error:
             found.append(Callee(*known, problem=getattr(error, "cause", f"it can't be read: {error!r}")))

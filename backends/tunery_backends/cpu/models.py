@@ -15,7 +15,7 @@ from tvm.target import codegen
 
 from tunery_backends.cpu.compiler import for_cpu, intrinsics_of, source_of
 from tunery_backends.interface import MENDED
-from tunery_core.devices import INSTRUCTION_SETS, local_cpu, runs_here
+from tunery_core.devices import INSTRUCTION_SETS, local_cpu, runs_here, target_for
 from tunery_core.errors import BadInput, Error
 from tunery_core.ir import same
 from tunery_core.nodes import PrimFunc
@@ -38,7 +38,8 @@ def build_options(func: PrimFunc, result: Result) -> object:
 def among_others(func: PrimFunc, results: Sequence[Result], in_model: bool) -> PrimFunc:
     """Relax finds a function in a module's imports too. A module of PrimFuncs alone must stay one."""
     wrap_build()
-    func = func.with_attr(_TUNED_FOR, json.dumps(_widest(result.target for result in results)))
+    target = target_for(intrinsics_of(func), _widest(result.target for result in results))
+    func = func.with_attr(_TUNED_FOR, json.dumps(target))
     return func.with_attr(_APART, True) if in_model else func
 
 

@@ -111,11 +111,7 @@ class Replacer:
         for callee, tuned in known:
             assert callee.workload is not None
             name, symbols = callee.workload.name, callee.workload.symbols
-            # Whoever names no size is content with any.
-            wanted = [] if tuned and not callee.takes(self.sizes) else callee.shapes(self.sizes)
-            shapes = [s for s in wanted if tuple(s.values()) not in tuned and not callee.refusal(s)]
-            # `tunery tune` will say why it is refused, and another size may mend that.
-            if shapes := shapes or wanted[: bool(symbols and not tuned)]:
+            if shapes := callee.missing(self.sizes, tuned):
                 miss = misses.setdefault(callee.workload.key, Miss(name, callee.script, symbols, []))
                 own = (dict(zip(miss.symbols, s.values(), strict=True)) for s in shapes)
                 miss.shapes.extend(shape for shape in own if shape not in miss.shapes)

@@ -6,10 +6,9 @@ from tvm import ir, s_tir, tirx
 from tunery_core.bounds.data import DataFlow
 from tunery_core.bounds.faults import STATEMENTS, Fault, FaultFinder
 from tunery_core.bounds.hoisting import marked, marker, unless_any, unswitched, with_checks_before
-from tunery_core.bounds.integers import int64
 from tunery_core.bounds.stops import device_assertion, in_turn, raising, trap, when
 from tunery_core.ir import dtype_of, find, rewrite, rewritten
-from tunery_core.nodes import PrimFunc, Stmt
+from tunery_core.nodes import Expr, PrimFunc, Stmt
 
 # Of a CPU's record: the number of a check that has failed, then room for each one's figures.
 _FIGURES = 2
@@ -48,8 +47,9 @@ def _raising_at_the_end(func: PrimFunc) -> PrimFunc:
     """
     finder, flow, faults = FaultFinder(func, on_gpu=False), DataFlow(func), list[Fault]()
     count = sum(len(finder.before(stmt)) for stmt in find(func.body, STATEMENTS))
-    record = tirx.decl_buffer([1 + _FIGURES * count], "int64", "faults")
-    none_yet = record[0] == int64(0)
+    # A pipeline that narrows a model's integers to 32 bits refuses a buffer of int64.
+    record = tirx.decl_buffer([1 + _FIGURES * count], "uint64", "faults")
+    none_yet = record[0] == _word(0)
 
     def checked(stmt: Stmt) -> Stmt:
         own = finder.before(stmt)
@@ -74,19 +74,23 @@ def _raising_at_the_end(func: PrimFunc) -> PrimFunc:
             return stmt
         number, figures = found
         stores = (
-            tirx.BufferStore(record, f.astype("int64"), [p])
+            tirx.BufferStore(record, f.astype("uint64"), [p])
             for f, p in zip(figures, places(number), strict=True)
         )
-        return in_turn(*stores, tirx.BufferStore(record, int64(1 + number), [0]))
+        return in_turn(*stores, tirx.BufferStore(record, _word(1 + number), [0]))
 
     # The `if` is always taken. It ends the life of the intermediates before anything is raised.
     work = when(none_yet, rewrite(rewrite(func.body, STATEMENTS, checked), tirx.Evaluate, noted))
     reports = (
-        when(record[0] == int64(1 + n), raising(fault.kind, fault.template, *(record[p] for p in places(n))))
+        when(record[0] == _word(1 + n), raising(fault.kind, fault.template, *(record[p] for p in places(n))))
         for n, fault in enumerate(faults)
     )
-    body = in_turn(tirx.AllocBuffer(record), tirx.BufferStore(record, int64(0), [0]), work, *reports)
+    body = in_turn(tirx.AllocBuffer(record), tirx.BufferStore(record, _word(0), [0]), work, *reports)
     return func.with_body(s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "checked", body)))
+
+
+def _word(value: int) -> Expr:
+    return tirx.const(value, "uint64")
 
 
 def _in_lanes_if_safe(stmt: Stmt) -> Stmt:

@@ -49,6 +49,17 @@ def axpy(x: T.Buffer((64,), "float32"), y: T.Buffer((64,), "float32")):
             vi = T.axis.spatial(64, i)
             y[vi] = x[vi] * x[vi] + T.float32(-1)
 """
+SHIFT = """
+@T.prim_func(s_tir=True)
+def shift(xs: T.handle, ys: T.handle, by: T.int32):
+    T.func_attr({"tirx.is_scheduled": True})
+    n, x_offset, y_offset = T.int32(), T.int64(), T.int32()
+    x = T.match_buffer(xs, (n,), elem_offset=x_offset)
+    y = T.match_buffer(ys, (n,), elem_offset=y_offset)
+    assert by != 0, "not by 0"
+    for i in T.serial(n):
+        y[i] = x[i] + T.Cast("float32", by)
+"""
 
 
 def tensors(*arrays):
@@ -77,6 +88,7 @@ def test_only_the_body_of_a_function_that_has_a_result_changes():
     assert same(again, after) and {kernel.name for kernel in second.kernels} == {"axpy", "native"}
 
 
+@pytest.mark.thorough
 def test_it_is_right_at_every_size_or_raises_also_after_being_saved_and_narrowed():
     shelf = Shelf(CPU)
     shelf.add(SUMS, rows=1, depth=512, skip=0)
@@ -137,6 +149,22 @@ def test_for_plain_llvm_it_keeps_its_instructions_and_its_neighbours_keep_theirs
         assert_array_equal(outputs(library), [verified, plain[1]])
 
 
+@pytest.mark.parametrize("thread", ["", 'thread_binding(n, thread="threadIdx.x")'])
+def test_a_runtimes_kernel_takes_views_and_an_assertion_stays(thread):
+    script = SHIFT.replace("serial(n)", thread or "serial(n)")
+    shelf, mod = Shelf(CPU), tvm.IRModule({"shift": parse(script)})
+    shelf.add(script, n=16)
+    kernel, (x, y) = (
+        tirx.build(replaced(mod, shelf)[0], "llvm")["shift"],
+        tensors(np.arange(40, dtype="f"), np.zeros(40, "f")),
+    )
+    view = tvm.runtime.Tensor._create_view
+    kernel(view(x, [33], "float32", 12), view(y, [33], "float32", 4), 2)
+    assert_array_equal(y.numpy(), [0, *range(5, 38), *[0] * 6])
+    with pytest.raises(Exception, match="not by 0"):
+        kernel(x, y, 0)
+
+
 def test_in_a_model_a_reshape_stays_a_view_and_an_index_is_checked(tmp_path):
     def body(x, picks):
         return op.exp(op.reshape(relax.BlockBuilder.current().emit(op.take(x, picks, 0)), [-1]))
@@ -151,8 +179,10 @@ def test_in_a_model_a_reshape_stays_a_view_and_an_index_is_checked(tmp_path):
     # Nor does a later fusion take them apart.
     mod, x = relax.get_pipeline("zero")(mod), RNG.standard_normal((9, 4), "float32")
     assert_allclose(run(mod, x, np.int32([8, 0, 3]))[0], np.exp(x[[8, 0, 3]]).ravel(), rtol=1e-6)
+    with pytest.raises(IndexError, match="-3"):
+        run(mod, x, np.int32([-3]))
     with pytest.raises(IndexError):
-        run(mod, x, np.int32([9]))
+        run(tirx.transform.ForceNarrowIndexToInt32()(mod), x, np.int32([9]))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from tvm import relax, tirx
 from tvm.relax import op
 
+from tests.client.models.test_replacing import SHIFT
 from tests.support.emulated import run_lowered, top_hint
 from tests.support.models import relax_module
 from tests.support.pipelines import LLAMA, Shelf, replaced
@@ -102,9 +103,18 @@ def test_the_host_picks_among_launches(device, rule):
     assert launched[1].isdisjoint(launched[70])
 
 
+def test_a_view_is_passed_at_its_offset_if_that_is_aligned():
+    shelf = Shelf(A100)
+    shelf.add(SHIFT, n=64)
+    built = tirx.build(replaced(tvm.IRModule({"shift": parse(SHIFT)}), shelf)[0], TARGET)
+    (source,) = gpu_sources(built)
+    assert cubin_of(source) and "offset" not in source
+    assert "argument 1 is at an offset that is no multiple of 16" in built.inspect_source("ll")
+
+
 @pytest.mark.thorough
 def test_every_kernel_of_the_example_compiles_as_it_was_verified(tmp_path):
-    mod, _ = LLAMA.exported(LLAMA.Config(64, 64, 64, 1, 2, 1, "float16"))
+    mod, _ = LLAMA.exported(LLAMA.Config(64, 64, 32, 1, 2, 1, "float16"))
     shelf, misses, reports = Shelf(A100), tmp_path / "misses.py", []
     # dlight's rule for products takes long to import, so it is not let at any.
     nothing = tvm.transform.module_pass(lambda *_: tvm.IRModule(), opt_level=0)
