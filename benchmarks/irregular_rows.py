@@ -79,7 +79,7 @@ ROWS: dict[str, Row] = {
     **_sized(
         Row(
             "index_copy",
-            lambda rows, slots, out: out.index_put_((slots,), rows),
+            lambda rows, slots, out: out.index_copy_(0, slots, rows),
             prepare=lambda _, slots, out: _distinct(slots, len(out)),
         ),
         small={"ROWS": 64, "SLOTS": 64, "WIDTH": 256},
