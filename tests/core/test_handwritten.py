@@ -239,6 +239,12 @@ def test_a_store_to_scratch_at_a_sentinel_is_left_out_and_named(scope, loop, dev
         workload(block("y[v] = x[v]", before="y[-1] = x[4]\n"))
 
 
+@DEVICES
+def test_a_blocks_array_that_data_may_leave_unset_begins_as_zeros(device):
+    script = block(SCRATCH.format("") + "if x[v] > 0:\n    t[0] = x[v]\ny[v] = t[0]")
+    assert_array_equal(run(script, device, -X), np.maximum(-X, 0))
+
+
 def test_a_name_for_a_loops_variable_may_enter_a_block():
     script = block("y[v] = x[half]").replace("        with", "        half = i // 2\n        with")
     assert_array_equal(run(script, CPU, X), X[np.arange(64) // 2])
@@ -253,3 +259,12 @@ def test_generated_indices_that_all_stray_ask_for_the_callers_own():
     script = block("y[at[v] - 100 * at[63 - v] - 64] = x[v]", f"{buffer('at', (64,), 'int32')}, {VECTORS}")
     with pytest.raises(Error, match=r"on generated inputs, .*out of bounds.*inputs of your own"):
         Verifier(analysis_of(script), CPU).cases()
+
+
+@pytest.mark.thorough
+def test_a_store_with_no_proof_and_too_many_points_is_checked_as_it_runs():
+    count = 1 << 22
+    body = f"for i, j in T.grid({count}, 32):\n    y[T.Select(i == 2_345_677 and j == 31, {{}}, i)] = x[0]"
+    arrays, y = f"{buffer('x', (64,))}, {buffer('y', (count,))}", fenced(np.zeros(count, "float32"))
+    with pytest.raises(BadInput, match=f"index {count}, which is out of bounds"):
+        result_for(function(arrays, body.format(count))).build()(X, y)

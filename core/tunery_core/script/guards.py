@@ -31,6 +31,7 @@ from tunery_core.ir import (
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 from tunery_core.script.assertions import without_assertions
 from tunery_core.script.bounds import Unproved, check_every_point, unproved
+from tunery_core.script.scratch import with_defined_scratch
 
 # An attribute of a function whose choices were made lazy, and of its schedules. Older results lack it.
 LAZY = "tunery.lazy"
@@ -39,7 +40,7 @@ _CHOICES = (tirx.Select, tirx.And, tirx.Or)
 
 def guarded(func: PrimFunc, sizes: Mapping[Var, int]) -> PrimFunc:
     """Returns `func` itself if there is nothing to respell."""
-    return _with_strays_checked(_with_lazy_choices(without_assertions(func), sizes), sizes)
+    return _with_strays_checked(_with_lazy_choices(_defined(func, sizes), sizes), sizes)
 
 
 def as_tuned(func: PrimFunc, scheduled: PrimFunc, tuned: Sequence[int]) -> PrimFunc:
@@ -48,8 +49,12 @@ def as_tuned(func: PrimFunc, scheduled: PrimFunc, tuned: Sequence[int]) -> PrimF
     return (
         guarded(func, sizes)
         if LAZY in scheduled.attrs
-        else _with_strays_checked(without_assertions(func), sizes)
+        else _with_strays_checked(_defined(func, sizes), sizes)
     )
+
+
+def _defined(func: PrimFunc, sizes: Mapping[Var, int]) -> PrimFunc:
+    return with_defined_scratch(without_assertions(func), DataFlow(func, sizes))
 
 
 class _Apart:

@@ -20,7 +20,7 @@ from tunery_core.script.guards import guarded
 from tunery_core.script.keys import workload_key
 from tunery_core.script.lets import without_let_expressions
 from tunery_core.script.parse import parse
-from tunery_core.script.sentinels import without_lost_stores
+from tunery_core.script.scratch import without_lost_stores
 from tunery_core.script.source import Prepared
 from tunery_core.script.threads import check_threads
 from tunery_core.shapes import Sizes, by_position
