@@ -50,9 +50,9 @@ def dispatching(
     alike: dict[str, list[tuple[Result, Definition]]] = {}
     for result, own in known:
         alike.setdefault(result.script, []).append((result, own))
-    kernels = [backend.models.for_model(group[0][1].whole, group[0][0]) for group in alike.values()]
+    kernels = [backend.models.for_model(group[-1][1].whole, group[-1][0]) for group in alike.values()]
     branches = [
-        call.running(kernel, group[0][1]) for kernel, group in zip(kernels, alike.values(), strict=True)
+        call.running(kernel, group[-1][1]) for kernel, group in zip(kernels, alike.values(), strict=True)
     ]
     numbers = {own.tuned: list(alike).index(result.script) for result, own in known}
     assertions = [stmt for stmt in top_level(func) if isinstance(stmt, tirx.AssertStmt)]
@@ -107,7 +107,7 @@ class _Call:
                 if not self._on_host:
                     steps.append(when(offset % DEVICE_ALIGNMENT != 0, raising("ValueError", wrong)))
                 data = tirx.Var(f"{param.name}_start", data.ty)
-                start = tirx.call_intrin(data.ty, "tirx.handle_add_byte_offset", param.data, offset)
+                start = tirx.reinterpret(data.ty, tirx.op.handle_add_byte_offset(param.data, offset))
                 steps.append(tirx.Bind(data, start))
             steps.append(tirx.DeclBuffer(view, data=data))
         return steps
