@@ -11,11 +11,13 @@ from tvm import relax, tirx
 from tvm.relax import op
 
 from tests.client.models.test_replacing import SHIFT
+from tests.support import recording_cuda
 from tests.support.emulated import run_lowered, top_hint
 from tests.support.models import relax_module
 from tests.support.pipelines import LLAMA, Shelf, replaced
 from tests.support.samples import compile_script
 from tests.support.sass import sass
+from tunery.shipping.loader import loading
 from tunery_backends.cuda.shipping import gpu_sources
 from tunery_backends.cuda.stock_build import cubin_of
 from tunery_core.cuda.lowering import lower
@@ -101,6 +103,34 @@ def test_the_host_picks_among_launches(device, rule):
             assert_allclose(c, a.astype(float) @ b.T.astype(float), atol=1e-4)
     assert not launched[0] and launched[1] == launched[8] and launched[9] == launched[70]
     assert launched[1].isdisjoint(launched[70])
+
+
+@pytest.mark.thorough
+def test_an_exported_library_hands_the_driver_the_verified_code_of_the_nearest_size(tmp_path):
+    shelf = Shelf(A100)
+    shelf.add(PRODUCT, top_hint(PRODUCT, A100, "cuda_reduction", m=1), m=1)
+    shelf.add(PRODUCT, top_hint(PRODUCT, A100, "cuda_mma", m=64), m=64)
+    other = parse(SHIFT.replace("serial(n)", 'thread_binding(n, thread="threadIdx.x")'))
+    built = tirx.build(replaced(tvm.IRModule({"product": parse(PRODUCT), "shift": other}), shelf)[0], TARGET)
+    built.export_library(str(tmp_path / "both.so"))
+    (cubin,) = filter(None, map(cubin_of, gpu_sources(built)))
+    # TVM's runtime alone can't compile the other kernel's source.
+    stand_in = "tvm_ffi.register_global_func('tvm_callback_cuda_compile', lambda *_: b'', override=True)"
+    loader = tmp_path / "load.py"
+    loader.write_text(f"{loading(A100.name, A100.target)}{stand_in}\nkernel = load('both.so')['product']\n")
+    call = {
+        "loader": str(loader),
+        "arch": 80,
+        "cubin": cubin,
+        "widths": dict.fromkeys(instructions(cubin), ()),
+    }
+    calls = [
+        call | {"arguments": [((m, 64), "float16"), ((64, 64), "float16"), ((m, 64), "float32")]}
+        for m in (0, 8, 9)
+    ]
+    seen = recording_cuda.record(recording_cuda.build(tmp_path), calls)
+    launched = [[instructions(cubin)[launch["kernel"]] for launch in one["launches"]] for one in seen]
+    assert [["HMMA.16816.F32" in code for code in codes] for codes in launched] == [[], [False], [True]]
 
 
 def test_a_view_is_passed_at_its_offset_if_that_is_aligned():
