@@ -46,10 +46,9 @@ def plan(analysis: Analysis, device: Device, *, pack: bool = False) -> Plan:
         except (NotApplicable, InvalidHint) as reason:
             not_applicable[rule.name] = str(reason)
     if _is_all_but_general(analysis, groups, device):
-        for name in [name for name, ranked in rankings.items() if ranked[0].scope is not analysis]:
-            not_applicable[name] = (
-                f"it takes only {rankings.pop(name)[0].scope.name}, which is little of the work"
-            )
+        for minor in [ranked[0] for ranked in rankings.values() if ranked[0].scope is not analysis]:
+            del rankings[minor.rule.name]
+            not_applicable[minor.rule.name] = f"it takes only {minor.scope.name}, which is little of the work"
     scopes = (ranked[0].scope for ranked in rankings.values() if ranked[0].scope is not analysis)
     main = max(scopes, key=lambda group: groups.default(group).seconds, default=None)
     for first, *rest in rankings.values():
