@@ -41,6 +41,29 @@ def test_a_let_has_the_key_of_its_value_written_out(spelling):
     assert workload(block(f"a = T.float32()\ny[v] = {spelling}")).key == workload(block(plain)).key
 
 
+@pytest.mark.parametrize(
+    ("start", "total"),
+    [
+        ("t = T.float32(0)", "t"),
+        ("t: T.float32 = 0.0", "t"),
+        ("t = T.alloc_buffer((1,))\nt[0] = T.float32(0)", "t[0]"),
+        ('t = T.alloc_local((1,), "float32")\nt[0] = T.float32(0)', "t[0]"),
+    ],
+)
+def test_a_blocks_variable_has_the_key_of_an_array_of_its_own(start, total):
+    steps = "\nfor j in range(64):\n    {0} = {0} + x[j] * x[v]\ny[v] = {0}"
+    plain = block("t = T.sblock_alloc_buffer((1,))\nt[0] = T.float32(0)" + steps.format("t[0]"))
+    assert workload(block(start + steps.format(total))).key == workload(plain).key
+
+
+@pytest.mark.parametrize(
+    "statement", ["t = x[i]\nt += x[v]\ny[v] = t", "a = T.int32()\ny[v] = T.let(a, v, x[T.let(a, 0, a)])"]
+)
+def test_what_is_ill_formed_in_another_way_stays_refused(statement):
+    with pytest.raises(BadInput, match="TVM can't read this"):
+        workload(block(statement))
+
+
 @DEVICES
 def test_a_chain_of_lets_neither_doubles_nor_leaves_its_guard(device):
     value, depth = "a0", 24

@@ -134,6 +134,9 @@ class _Modernizer(ast.NodeTransformer):
                 [(ast.Constant() as number) | ast.UnaryOp(operand=ast.Constant() as number)],
             ) if isinstance(number.value, int) and 2**63 <= number.value <= sys.float_info.max:
                 number.value = float(number.value)
+            case "alloc_local", _:
+                node.func, name = self._member("alloc_buffer"), "alloc_buffer"
+                node.keywords.append(ast.keyword("scope", ast.Constant("local")))
             case "reinterpret", [value, ast.Constant(value=str()) as result]:
                 node.args, node.keywords = [result, value], []
             case "let", [ast.Name() as named, value, body]:

@@ -68,7 +68,7 @@ def canonical_function(key: str, script: str) -> PrimFunc:
     return parse(script)
 
 
-def parse(text: str, namespace: str = "T") -> PrimFunc:
+def parse(text: str, namespace: str = "T", checked: bool = True) -> PrimFunc:
     """For text that passed the allow-list, or that is canonical."""
     # `T.float64(x)` passes through float32 in TVM's parser, and fails where x is beyond that.
     text = re.sub(
@@ -77,7 +77,8 @@ def parse(text: str, namespace: str = "T") -> PrimFunc:
         text,
     )
     try:
-        return tvm.script.from_source(text, {namespace: _Namespace(), "TypeVar": TypeVar})
+        names = {namespace: _Namespace(), "TypeVar": TypeVar}
+        return tvm.script.from_source(text, names, check_well_formed=checked)
     except IndentationError:
         # A canonical script gives each loop of a grid its own level, and Python reads no more than 100.
         raise BadInput("the script is nested too deeply, counting each loop of a `T.grid`") from None

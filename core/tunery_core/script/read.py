@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 
-from tvm import tirx
+from tvm import s_tir, tirx
 
 from tunery_core import limits
 from tunery_core.errors import BadInput
@@ -20,7 +20,7 @@ from tunery_core.script.guards import guarded
 from tunery_core.script.keys import workload_key
 from tunery_core.script.lets import without_let_expressions
 from tunery_core.script.parse import parse
-from tunery_core.script.scratch import without_lost_stores
+from tunery_core.script.scratch import with_arrays_in_blocks, without_lost_stores
 from tunery_core.script.source import Prepared
 from tunery_core.script.threads import check_threads
 from tunery_core.shapes import Sizes, by_position
@@ -52,10 +52,23 @@ def workload_of(source: Prepared) -> Workload:
 
 
 def _parsed(source: Prepared) -> PrimFunc:
-    func = without_lost_stores(without_let_expressions(parse(source.text, source.namespace)))
+    func = without_lost_stores(without_let_expressions(_well_formed(source)))
     _check_data_flow(func)
     check_assertions(func)
     return func
+
+
+def _well_formed(source: Prepared) -> PrimFunc:
+    try:
+        return parse(source.text, source.namespace)
+    except BadInput as refusal:
+        func = with_arrays_in_blocks(parse(source.text, source.namespace, checked=False))
+        try:
+            # Asked for an answer in place of an error, TVM crashes on a variable that is defined twice.
+            s_tir.analysis.verify_well_formed(func)
+        except (ValueError, RuntimeError):
+            raise refusal from None
+        return func
 
 
 def _workload(source: Prepared, func: PrimFunc) -> Workload:

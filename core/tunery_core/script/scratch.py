@@ -1,4 +1,4 @@
-"""Gives zeros to the scratch arrays that a function would read before it has written them."""
+"""Says where scratch arrays belong, and gives zeros to those that would be read before they are written."""
 
 from tvm import s_tir, tirx
 
@@ -9,6 +9,7 @@ from tunery_core.ir import (
     constant,
     dtype_of,
     find,
+    rewrite,
     rewritten,
     same,
     sequence,
@@ -16,6 +17,21 @@ from tunery_core.ir import (
     top_level,
 )
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
+
+
+def with_arrays_in_blocks(func: PrimFunc) -> PrimFunc:
+    """What a block's statements allocate, such as a variable that is assigned again, becomes its own.
+
+    TVM would list those among the regions that the block takes from outside, which is ill-formed.
+    """
+
+    def owning(block: Stmt) -> Stmt:
+        parts, listed = [block.init, block.body], {region.source for region in (*block.reads, *block.writes)}
+        own = [*block.alloc_buffers, *(x.buffer for x in find(parts, tirx.AllocBuffer) if x.buffer in listed)]
+        init, body = rewrite(parts, tirx.AllocBuffer, lambda x: tirx.Evaluate(0) if x.buffer in listed else x)
+        return s_tir.SBlock(block.iter_vars, [], [], block.name_hint, body, init, own, block.match_buffers)
+
+    return rewritten(func, s_tir.SBlock, owning)
 
 
 def without_lost_stores(func: PrimFunc) -> PrimFunc:
