@@ -5,7 +5,8 @@ import pytest
 
 from tests.scheduler_rules import scans, top_ks
 from tests.support.emulated import analysis_of, lowered, run_emulated, run_lowered, top_hint
-from tests.support.samples import CPU, ROOT, arguments_for, buffer, compile_script, compiled, function
+from tests.support.fenced import fenced
+from tests.support.samples import CPU, ROOT, arguments_for, buffer, call, compile_script, compiled, function
 from tunery_core.errors import WrongResult
 from tunery_core.gpus import catalogue_device
 from tunery_rules.analysis.scan import scan_of
@@ -90,6 +91,49 @@ for i in range(5):
     run_emulated(script(40), A100, top_hint(script(40), A100, "cuda_scan"), [x, y])
     np.testing.assert_array_equal(y, x.reshape(5, 40).cumsum(1).ravel())
     assert isinstance(scan_of(analysis_of(script(39))), str)
+
+
+def rows(body):
+    arrays = (buffer(name, (3, 40), "int32") for name in "xy")
+    return function(", ".join(arrays), f't = T.sblock_alloc_buffer((1,), "int32")\n{body}')
+
+
+@pytest.mark.parametrize("device", [CPU, A100], ids=["cpu", "a100"])
+def test_a_store_keeps_the_condition_that_keeps_it_inside(device):
+    script = rows("""
+for i in range(3):
+    t[0] = 0
+    for j in range(40):
+        t[0] += x[i, j]
+        if j + 1 < 40:
+            y[i, j + 1] = t[0]""")
+    x, y = map(fenced, arguments_for(analysis_of(script).func))
+    expected, hint = np.c_[y[:, :1], x.cumsum(1)[:, :-1]], top_hint(script, device, f"{device.kind}_scan")
+    if device is CPU:
+        call(compiled(analysis_of(script), hint), [x, y])
+    else:
+        run_emulated(script, A100, hint, [x, y])
+    np.testing.assert_array_equal(y, expected)
+
+
+def test_a_row_without_steps_does_not_load_a_start():
+    loop = 'n = T.int32()\ny = T.match_buffer(a, (n,), "int32")\nfor j in range(5, n):\n    y[j] += y[j - 1]'
+    script, y = function("a: T.handle", loop), np.int32([1, 2])
+    run_emulated(script, A100, top_hint(script, A100, "cuda_scan", n=40), [y], n=40)
+    assert y.tolist() == [1, 2]
+
+
+def test_nests_are_not_joined_where_all_rows_take_the_last_rows_scratch():
+    script = rows("""
+for i in range(3):
+    t[0] = x[i, 0]
+for i in range(3):
+    y[i, 0] = t[0]
+    for j in range(1, 40):
+        y[i, j] = y[i, j - 1] + x[i, j]""")
+    x, y = arguments_for(analysis_of(script).func)
+    call(compiled(analysis_of(script), top_hint(script, CPU, "cpu_scan")), [x, y])
+    np.testing.assert_array_equal(y, x.cumsum(1) - x[:, :1] + x[2, 0])
 
 
 LENGTH = 20_000

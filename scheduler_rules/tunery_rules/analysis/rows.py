@@ -95,8 +95,10 @@ def rows_of(func: PrimFunc, sizes: Mapping[Var, int]) -> Rows:
     body = _with_starts_first(sequence(parts), analyzer)
     if not all(_is_row(loop.loop_var, body, scratch) for loop in loops):
         raise Unrecognised("its loop nests don't work on the same rows")
-    for buffer in () if loops else scratch:
-        if not _is_set_before_use([use for use in accesses(body) if use.buffer.same_as(buffer)]):
+    # What all rows share passes from one nest's last row to the next nest, so each must set it for itself.
+    shared = [x for x in scratch if not _row_axes(_uses(body, x), {loop.loop_var for loop in loops})]
+    for buffer, part in itertools.product(shared, parts if loops else [body]):
+        if (uses := _uses(_with_starts_first(part, analyzer), buffer)) and not _is_set_before_use(uses):
             raise Unrecognised(f"an element of {buffer.name} may be read before its row has set it")
     try:
         for extent in (loop.extent for loop in loops):
@@ -213,6 +215,10 @@ def _for_row(nest: Stmt, own: Sequence[Stmt], loops: Sequence[Stmt]) -> Stmt:
     return substitute(_without_loops(nest, taken), names)
 
 
+def _uses(body: Stmt, buffer: Var) -> list[Access]:
+    return [use for use in accesses(body) if use.buffer.same_as(buffer)]
+
+
 def _is_row(var: Var, body: Stmt, scratch: Sequence[Var]) -> bool:
     found = accesses(body)
     for buffer in written(body):
@@ -278,7 +284,7 @@ def _spans(extent: Expr | None, length: Expr) -> bool:
 
 
 def _for_one_row(body: Stmt, buffer: Var, variables: set[Var]) -> tuple[Stmt, Var]:
-    dropped = _row_axes([use for use in accesses(body) if use.buffer.same_as(buffer)], variables)
+    dropped = _row_axes(_uses(body, buffer), variables)
 
     def kept(parts: Sequence[Expr], otherwise: int) -> list[Expr]:
         return [part for axis, part in enumerate(parts) if axis not in dropped] or [tirx.const(otherwise)]

@@ -12,6 +12,7 @@ from tunery_core.evaluate import Undecidable
 from tunery_core.extremes import choice_of, is_nan
 from tunery_core.halves import HALVES
 from tunery_core.ir import (
+    accesses,
     call_name,
     dtype_of,
     find,
@@ -44,7 +45,7 @@ class Scan:
 
     rows: Rows
     head: Stmt
-    # The element that holds the first `before` once `head` has run.
+    # The first `before`, once `head` has run.
     start: Expr
     step: Var
     # It may be negative.
@@ -144,6 +145,9 @@ def _scan(rows: Rows, head: list[Stmt], loop: Stmt, tail: list[Stmt]) -> Scan:
     own = next(write for write in writes if write.buffer.same_as(carry.source))
     if not _is_at(substitute(carry, {step: step + 1}), own):
         raise Unrecognised("a step reads an element that the step before it didn't write")
+    uses = (use for use in accesses(sequence([*head, body])) if use.buffer.same_as(carry.source))
+    if carry.source not in scratch and not _moves(own, step) and all(use.guards for use in uses):
+        raise Unrecognised(f"a row uses its element of {carry.source.name} only under a condition")
     before, after = (tirx.Var(name, dtype_of(carry)) for name in ("before", "after"))
     update = replaced(own.value, carry, before)
     operator, term = _operation(update, before)
@@ -160,8 +164,10 @@ def _scan(rows: Rows, head: list[Stmt], loop: Stmt, tail: list[Stmt]) -> Scan:
     _check_apart(head, values, stores, start, tail, scratch, carry if _moves(own, step) else None)
     if not _moves(own, step) and (own.buffer not in scratch or own.buffer in sources(tail)):
         tail = [tirx.BufferStore(own.buffer, before, own.indices), *tail]
+    if _moves(own, step) and not analyzer.can_prove(length > 0):
+        start = tirx.if_then_else(length > 0, start, tirx.const(0, dtype_of(start)))
     lead, ending = max(lead, _moves(own, step)), sequence(tail) if tail else None
-    parts = operator, term, before, after, tuple(stores), ending, int(lead)
+    parts = operator, term, before, after, tuple(map(_where_changed, stores)), ending, int(lead)
     return Scan(rows, sequence(head), start, step, length.astype("int32"), *parts)
 
 
@@ -282,6 +288,17 @@ def _effects(body: Stmt, earlier: Sequence[Stmt] = (), names: dict[Var, Expr] | 
 
 def _element(store: Stmt) -> Expr:
     return tirx.BufferLoad(store.buffer, store.indices)
+
+
+def _where_changed(store: Stmt) -> Stmt:
+    """Under its conditions again, since they may be all that keeps it inside its buffer."""
+    if same(store.value, _element(store)):
+        return tirx.Evaluate(0)
+    if (choice := choice_of(store.value)) is None:
+        return store
+    arms = [_where_changed(tirx.BufferStore(store.buffer, arm, store.indices)) for arm in choice[1:]]
+    is_certain = all(isinstance(arm, tirx.BufferStore) for arm in arms)
+    return store if is_certain else tirx.IfThenElse(choice[0], *arms)
 
 
 def _operation(update: Expr, before: Var) -> tuple[Any, Expr]:
