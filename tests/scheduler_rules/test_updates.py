@@ -252,6 +252,44 @@ def test_a_gpu_works_out_shared_sines_in_kernels_of_their_own():
         np.testing.assert_allclose(got, right, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("device", [CPU, A100], ids=["cpu", "a100"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for t, d in grid(8, 8):\n    y[(t + 3) % 5, d] = x[t, d]",
+        "for b in range(7):\n    for t in range(at[b], at[b + 1]):\n        for d in range(8):\n"
+        "            y[t, d] += x[b, d]",
+        "for t in range(8):\n    for d in range(8):\n        y[t, d] = x[t, d]\n    y[t, at[t]] = 1.0",
+    ],
+    ids=["ring", "rows of segments", "one-hot"],
+)
+@pytest.mark.every(2)
+def test_places_that_meet_without_an_array_of_destinations(body, device):
+    arrays = f"{buffer('x', (8, 8))}, {buffer('at', (8,), 'int32')}, {buffer('y', (8, 8))}"
+    script, x, y = function(arrays, body.replace("grid", "T.grid")), floats(8, 8), floats(8, 8)
+    at, hint = np.int32([0, 3, 1, 1, 6, 2, 7, 4]), top_hint(script, device, f"{device.kind}_update")
+    exec(body, {"grid": np.ndindex, "x": x, "at": at, "y": (expected := y.copy())})
+    if device is CPU:
+        call(compiled(analysis_of(script), hint), [x, at, y])
+    else:
+        run_lowered(lowered(script, A100, hint), A100, [x, at, y])
+    np.testing.assert_array_equal(y, expected)
+
+
+def test_the_elementwise_rule_takes_a_named_value_under_a_condition():
+    body = """
+for i in range(64):
+    with T.sblock("y"):
+        v = T.axis.spatial(64, i)
+        twice = x[v] * 2.0
+        if twice > 0.0:
+            y[v] = twice"""
+    script, x, y = function(f"{buffer('x', (64,))}, {buffer('y', (64,))}", body), floats(64), floats(64)
+    expected = np.where(x > 0, 2 * x, y)
+    call(compiled(analysis_of(script), top_hint(script, CPU, "cpu_elementwise")), [x, y])
+    np.testing.assert_array_equal(y, expected)
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [

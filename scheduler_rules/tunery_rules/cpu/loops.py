@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tvm import tirx
 from tvm.s_tir import Schedule
 
-from tunery_core.ir import accesses, constant, scalars
+from tunery_core.ir import accesses, constant, find, scalars
 from tunery_rules.passes.split_edges import PARTITION_HINT
 
 LoopRV = Any
@@ -46,7 +47,9 @@ def peel_edge(sch: Schedule, loop: LoopRV) -> None:
 def vectorize(sch: Schedule, loop: LoopRV, width: int, unroll: bool = False) -> None:
     """Runs an innermost loop `width` elements at a time. Tests that are left go to `split_edges`."""
     extent = fixed_extent(sch, loop)
-    if width == 1 or extent == 1:
+    # TVM takes a branch lane by lane, where a named vector would be undefined.
+    branches = all(find(sch.get(loop), kind) for kind in (tirx.Bind, tirx.IfThenElse))
+    if width == 1 or extent == 1 or branches:
         return
     width, guarded = min(width, extent or width), is_guarded(sch, loop)
     outer, inner = sch.split(loop, [None, width])

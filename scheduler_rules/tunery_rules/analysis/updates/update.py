@@ -143,13 +143,17 @@ def updates_of(analysis: Analysis) -> list[Update] | str:
             found += [
                 replace(part, together=None if any(x.ordered for x in parts) else rows) for part in parts
             ]
-        elif not is_good and (parts := _each(by_statement(nest))) and any(part.ordered for part in parts):
+        elif not is_good and (parts := _each(by_statement(nest))) and any(map(_scatters, parts)):
             found += parts
         elif isinstance(whole, str):
             return whole
         else:
             found.append(whole)
     return [update if update.key or update.overwrites else update.serial for update in found]
+
+
+def _scatters(update: Update) -> bool:
+    return bool(update.ordered or loads([list(x.indices) for x in find(update.body, tirx.BufferStore)]))
 
 
 def _each(nests: list[Stmt]) -> list[Update]:
@@ -192,13 +196,13 @@ def _update_of(nest: Stmt) -> Update | str:
     overwrites = all(use.value is not None and _is_certain(use) for found in own.values() for use in found)
     moving = (x for x in places if (steps | inner | written).intersection([*scalars(x), *sources(x)]))
     overwrites &= all(any(same(index, known) for known, _ in key) for index in moving)
-    if loads(places) and (loads([index for index, _ in key]) or update.independent):
+    if loads([index for index, _ in key]) or (update.independent and (key or loads(places))):
         overwrites &= bool(key or guards)
         return replace(update, key=_without_columns(key, update), overwrites=overwrites)
     stays = not loads(places) and (steps | inner).isdisjoint(scalars(places))
     if stays and (last := _as_last_store(update)) is not None:
         return last
-    if stays and loads(guards) and update.independent:
+    if update.independent and ((stays and loads(guards)) or find(body, tirx.For)):
         return update
     return "a loop's iterations depend on each other, and neither through a scatter nor under a condition"
 
