@@ -4,12 +4,14 @@ It does in TIR what a saved loader does in Python: it takes the result of the ne
 call's sizes against that result.
 """
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 from tvm import s_tir, tirx
 
 from tunery_backends.calling import remoteness
-from tunery_backends.guard.arguments import size_places
+from tunery_backends.guard.arguments import POINTER, Field, size_places
 from tunery_backends.guard.entry import Definition
 from tunery_backends.guard.sizes import Sizes
 from tunery_backends.registry import backend_of
@@ -56,7 +58,8 @@ def dispatching(
     ]
     numbers = {own.tuned: list(alike).index(result.script) for result, own in known}
     assertions = [stmt for stmt in top_level(func) if isinstance(stmt, tirx.AssertStmt)]
-    body = [*assertions, *call.entry(), _chosen(branches, numbers, call.sizes)]
+    apart = [] if func.attrs.get("tirx.noalias") else call.outputs_apart(known[0][1].canonical)
+    body = [*assertions, *call.entry(), *apart, _chosen(branches, numbers, call.sizes)]
     whole = with_root(func, body).with_attrs(dict(kernels[0].attrs) | dict(func.attrs))
     whole = whole if "global_symbol" in func.attrs else whole.without_attr("global_symbol")
     used = [result for result, _ in known]
@@ -110,6 +113,32 @@ class _Call:
                 start = tirx.reinterpret(data.ty, tirx.op.handle_add_byte_offset(param.data, offset))
                 steps.append(tirx.Bind(data, start))
             steps.append(tirx.DeclBuffer(view, data=data))
+        return steps
+
+    def outputs_apart(self, canonical: PrimFunc) -> list[Stmt]:
+        """Every result counts on it, and the caller's own loops may not have."""
+        # TVM's passes fail on an address that is reinterpreted as a number, so it goes through memory.
+        cell, field = tirx.Var("cell", POINTER), int(Field.VALUE)
+        steps = [
+            tirx.Bind(
+                cell, tirx.call_intrin(POINTER, "tirx.tvm_stack_alloca", "tvm_ffi_any", len(self._params))
+            )
+        ]
+        spans = {}
+        for position, param in enumerate(self._params):
+            if tirx.is_buffer_var(param):
+                width = tirx.const(itemsize(param), "uint64")
+                steps.append(tirx.Evaluate(tirx.op.tvm_struct_set(cell, position, field, param.data)))
+                address = tirx.op.tvm_struct_get(cell, position, field, "int64").astype("uint64")
+                start = address + param.elem_offset.astype("uint64") * width
+                size = math.prod((extent.astype("uint64") for extent in param.shape), start=width)
+                spans[position] = start, start + size
+        written = roles(canonical)[1]
+        for output, other in itertools.permutations(spans, 2):
+            if canonical.params[output] in written:
+                starts, ends = zip(spans[output], spans[other], strict=True)
+                wrong = f"argument {output} is an output, and shares memory with argument {other}"
+                steps.append(when(tirx.Max(*starts) < tirx.Min(*ends), raising("ValueError", wrong)))
         return steps
 
     def running(self, kernel: PrimFunc, known: Definition) -> Stmt:

@@ -196,6 +196,8 @@ class Client:
         if callable(getattr(target, "script", None)):
             raise BadInput("apply_best takes a target, and returns a pass: apply_best(target)(mod)")
         asked = {"target": _plain(target), "emulate": emulate}
+        if not (report is None or callable(report)):
+            raise BadInput("report must be a function, such as `reports.append`")
         if lower:
             from tunery.models import table, tuning
 
@@ -211,6 +213,8 @@ class Client:
             raise BadInput("inputs are for the check of a lowered model, and lower=False lowers nothing")
         if not (isinstance(timeout, int | float) and 0 < timeout <= limits.SECONDS):
             raise BadInput(f"timeout must be a number of seconds above 0, not {timeout!r}")
+        if not isinstance(misses, str | os.PathLike | None):
+            raise BadInput('misses must be the path of the file to write, such as "misses.py"')
         if not isinstance(shape, Mapping | None):
             raise BadInput('shape must be a dict, such as {"tokens": [1, 16, 128]}')
         shapes = [request.shape or {} for request in job_requests("", shape)]

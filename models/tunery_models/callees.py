@@ -1,6 +1,7 @@
 """The PrimFuncs of a module that another pipeline has lowered, each as the workload that it is."""
 
 import itertools
+import keyword
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -25,6 +26,8 @@ from tunery_models.kernels import call_sites, output_of, passed_sizes
 RESULTS = "tunery.results"
 # The dimensions that are given no sizes go through these together.
 USUAL_SIZES = (1, 16, 128)
+# No function or dimension in a script can have these names.
+_RESERVED = frozenset({*keyword.kwlist, "range", "T", "TypeVar"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +85,8 @@ def callees_of(mod: Module) -> list[Callee]:
     sites = call_sites(mod)
     functions = {name: func for name, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)}
     subroutines = set(find([func.body for func in functions.values()], ir.GlobalVar))
-    found, taken = [], set[str]()
+    # The scripts share one file, in which no function may have a dimension's name.
+    found, taken, dimensions = [], set(_RESERVED), set[str]()
     for var, func in sorted(functions.items(), key=lambda item: str(item[0].name_hint)):
         name = str(var.name_hint)
         calls = sites.get(name, [])
@@ -92,10 +96,13 @@ def callees_of(mod: Module) -> list[Callee]:
         try:
             if var in subroutines:
                 raise BadInput("another PrimFunc calls it")
-            taken.add(spelled := _unused(_identifier(name, "kernel_")[:100], taken))
-            script, passed = _standing_alone(spelled, func, calls)
-            numbers = [own for own, x in zip(passed[0], symbols(func), strict=True) if x in set(func.params)]
-            found.append(Callee(*known, script, workload_of(prepare(script)), None, passed, numbers))
+            taken.add(spelled := _unused(_identifier(name, "kernel_")[:100], taken | dimensions))
+            script, ways = _standing_alone(spelled, func, calls, taken)
+            # TVM's printer has the last word on a name.
+            dimensions.update(names := (workload := workload_of(prepare(script))).symbols)
+            passed = [dict(zip(names, way, strict=True)) for way in ways]
+            numbers = [own for own, x in zip(names, symbols(func), strict=True) if x in set(func.params)]
+            found.append(Callee(*known, script, workload, None, passed, numbers))
         # Somebody else's function may be anything, and their build must go on.
         except Exception as error:
             found.append(Callee(*known, problem=getattr(error, "cause", f"it can't be read: {error!r}")))
@@ -123,7 +130,9 @@ def _is_view(func: PrimFunc, calls: Sequence[Expr]) -> bool:
     return through_relax and bool(relax.analysis.has_reshape_pattern(func))
 
 
-def _standing_alone(name: str, func: PrimFunc, calls: Sequence[Expr]) -> tuple[str, list[dict[str, Expr]]]:
+def _standing_alone(
+    name: str, func: PrimFunc, calls: Sequence[Expr], taken: Collection[str]
+) -> tuple[str, list[list[Expr]]]:
     own = symbols(func)
     ways = [{var: passed_sizes(func, call).get(var, var) for var in own} for call in calls]
     ways = ways or [{var: var for var in own}]
@@ -131,12 +140,12 @@ def _standing_alone(name: str, func: PrimFunc, calls: Sequence[Expr]) -> tuple[s
     for var in own:
         theirs = Counter(str(way[var].name) for way in ways if isinstance(way[var], ir.Var))
         usual = max(theirs, key=theirs.__getitem__, default=str(var.name))
-        names[var] = _unused(_identifier(usual, "n"), {name, "T", *names.values()})
+        names[var] = _unused(_identifier(usual, "n"), {*taken, *names.values()})
     alone = substitute(func, {var: tirx.Var(new, var.ty) for var, new in names.items()})
     # A pipeline's own attributes may be anything, and are no part of the key.
     for key in set(dict(func.attrs)) - {"s_tir", LAYOUT_FREE}:
         alone = alone.without_attr(key)
-    passed = [{names[var]: way[var] for var in own} for way in ways]
+    passed = [[way[var] for var in own] for way in ways]
     return str(alone.with_attr("global_symbol", name).script()), passed
 
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import relax, tirx
+from tvm import ir, relax, tirx
 from tvm.target import codegen
 
 from tunery_backends.cpu.compiler import for_cpu, intrinsics_of, source_of
 from tunery_backends.interface import MENDED
 from tunery_core.devices import INSTRUCTION_SETS, local_cpu, runs_here, target_for
 from tunery_core.errors import BadInput, Error
-from tunery_core.ir import same
+from tunery_core.ir import find, same
 from tunery_core.nodes import PrimFunc
 from tunery_core.wire import Json, Result
 
@@ -106,6 +106,16 @@ def _widest(targets: Iterable[Json]) -> Json:
     return max(targets, key=lambda one: len(one.get("mattr", ())), default={})
 
 
+def _can_be_apart(mod: Any, tuned: Sequence[PrimFunc]) -> bool:
+    """A Relax function that is compiled calls kernels by symbol, which LLVM finds only in its own module."""
+    rest = [func.body for func in mod.functions.values() if _TUNED_FOR not in func.attrs]
+    if not rest or not all(_APART in func.attrs for func in tuned):
+        return False
+    named = (call.args[0] for call in find(rest, ir.Call) if call.args)
+    called = {str(name.value).removeprefix("__tvm_ffi_") for name in named if isinstance(name, ir.StringImm)}
+    return called.isdisjoint(str(f.attrs["global_symbol"]).removeprefix("__tvm_ffi_") for f in tuned)
+
+
 @functools.cache
 def wrap_build() -> None:
     """TVM compiles all of a module for one target, and plain "llvm" has only the narrowest vectors."""
@@ -117,7 +127,7 @@ def wrap_build() -> None:
         machines = {str(one.get("mtriple")).partition("-")[0] for one in (given, own)}
         if not {"mcpu", "mattr"} & given.keys() and len(machines) == 1 and _runs_here(own):
             wide = tvm.target.Target(given | {"mcpu": own["mcpu"], "mattr": own["mattr"]})
-            if len(tuned) == len(mod.functions) or not all(_APART in func.attrs for func in tuned):
+            if not _can_be_apart(mod, tuned):
                 return stock(mod, wide)
             rest = stock(tirx.transform.Filter(lambda func: _APART not in func.attrs)(mod.clone()), target)
             rest.import_module(stock(tirx.transform.Filter(lambda func: _APART in func.attrs)(mod), wide))

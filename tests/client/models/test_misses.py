@@ -19,7 +19,7 @@ from tests.support.models import relax_module, run
 from tests.support.pipelines import LLAMA, Shelf, replaced
 from tests.support.samples import CPU
 from tunery.subjects import subjects_in
-from tunery_core.ir import same
+from tunery_core.ir import same, substitute, symbols
 from tunery_core.script.parse import parse
 
 SCALE = """
@@ -67,6 +67,17 @@ def test_the_file_has_the_models_names_and_only_the_sizes_that_are_missing(tmp_p
     file.write_text('TUNERY_SHAPES = {"f": [{"n": -1}]}\n')
     with pytest.raises(tunery.BadInput, match="TUNERY_SHAPES must be"):
         listed(file)
+
+
+@pytest.mark.parametrize(("name", "dimension"), [("lambda", "in"), ("a", "b"), ("c", "b"), ("a", "I")])
+def test_no_name_keeps_a_function_or_a_size_out_of_the_file(name, dimension, tmp_path):
+    func = parse(SCALE.format(2))
+    func = substitute(func, {size: tirx.Var(dimension, size.ty) for size in symbols(func)})
+    mod, shelf = tvm.IRModule({name: func, "b": parse(SCALE.format(3))}), Shelf(CPU)
+    replaced(mod, shelf, misses=tmp_path / "misses.py", shape={dimension: [4, 9], "n": 5})
+    shelf.add_file(tmp_path / "misses.py")
+    assert sorted(size for result in shelf.results for size in result.shape.values()) == [4, 5, 9]
+    assert not replaced(mod, shelf)[1].misses
 
 
 @pytest.mark.thorough

@@ -149,6 +149,34 @@ def test_for_plain_llvm_it_keeps_its_instructions_and_its_neighbours_keep_theirs
         assert_array_equal(outputs(library), [verified, plain[1]])
 
 
+def test_a_relax_function_that_is_compiled_finds_it():
+    def body(x):
+        kernel = relax.BlockBuilder.current().add_func(parse(AXPY).without_attr("global_symbol"), "axpy")
+        return relax.call_tir(kernel, [x], x.ty)
+
+    shelf, x = Shelf(CPU), np.arange(64, dtype="float32")
+    shelf.add(AXPY)
+    built = relax.build(replaced(relax_module(body, x=[64]), shelf)[0], "llvm", exec_mode="compiled")
+    assert_array_equal(relax.VirtualMachine(built, tvm.cpu())["main"](*tensors(x)).numpy(), x * x - 1)
+
+
+@pytest.mark.parametrize("narrowed", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_an_output_that_shares_memory_is_refused(narrowed):
+    shelf, (whole,) = Shelf(CPU), tensors(np.arange(40, dtype="float32"))
+    shelf.add(SHIFT, n=16)
+    mod, _ = replaced(tvm.IRModule({"shift": parse(SHIFT)}), shelf)
+    kernel = tirx.build(tirx.transform.ForceNarrowIndexToInt32()(mod) if narrowed else mod, "llvm")["shift"]
+
+    def shift(size, *starts):
+        kernel(*(whole._create_view([size], "float32", 4 * start) for start in starts), 1)
+
+    for starts in (0, 0), (0, 19), (19, 0):
+        with pytest.raises(ValueError, match="argument 1 is an output, and shares memory with argument 0"):
+            shift(20, *starts)
+    shift(0, 3, 3), shift(20, 0, 20), shift(20, 20, 0)
+    assert_array_equal(whole.numpy(), [*range(2, 22), *range(1, 21)])
+
+
 @pytest.mark.parametrize("thread", ["", 'thread_binding(n, thread="threadIdx.x")'])
 def test_a_runtimes_kernel_takes_views_and_an_assertion_stays(thread):
     script = SHIFT.replace("serial(n)", thread or "serial(n)")
@@ -206,6 +234,8 @@ def test_a_result_that_cant_be_used_leaves_its_function_alone(change, cause):
     [
         ({"lower": True, "misses": "misses.py"}, "misses is for lower=False"),
         ({"inputs": []}, "inputs are for"),
+        ({"misses": True}, "misses must be the path"),
+        ({"report": True}, "report must be a function"),
         ({"timeout": 0}, "timeout"),
         ({"shape": {"n": [-1]}}, "shape.n"),
         ({"shape": [1]}, "shape must be a dict"),

@@ -90,7 +90,8 @@ def test_the_host_picks_among_launches(device, rule):
     shelf, rng = Shelf(device), np.random.default_rng(0)
     shelf.add(PRODUCT, top_hint(PRODUCT, device, "cuda_reduction", m=1), m=1)
     shelf.add(PRODUCT, top_hint(PRODUCT, device, rule, m=64), m=64)
-    mod, report = replaced(tvm.IRModule({"product": parse(PRODUCT)}), shelf)
+    # The emulator's host has no addresses to compare.
+    mod, report = replaced(tvm.IRModule({"product": parse(PRODUCT).with_attr("tirx.noalias", True)}), shelf)
     stock = tvm.target.Target({"kind": "cuda", "arch": f"sm_{device.gpu.arch}"})
     assert_as_verified(tvm.compile(mod, stock), report)
     kernel, launched = lower(mod["product"], device.target, {}), {}
