@@ -101,6 +101,7 @@ class _Importer(ExportedProgramImporter):  # type: ignore[misc]
             "embedding.default": self._rows,
             "index_select.default": self._selected,
             "index_put.default": functools.partial(self._put, self.convert_map["index_put.default"]),
+            "scatter.src": lambda node: scatters.scatter(*self.retrieve_args(node)),
             "scatter_add.default": self._scatter_reduce,
             "scatter_reduce.two": self._scatter_reduce,
             "native_group_norm.default": functools.partial(self._in_float32, self._native_group_norm),

@@ -41,11 +41,16 @@ def scatter_reduce(
 ) -> Expr:
     if reduce not in _REDUCTIONS or not include_self:
         raise BadInput(f"it takes only {', '.join(_REDUCTIONS)}, with include_self")
+    return scatter(data, axis, index, values, _REDUCTIONS[reduce])
+
+
+def scatter(data: Expr, axis: int, index: Expr, values: Expr, reduction: str = "update") -> Expr:
+    """There may be more values than indices."""
     if not same(list(index.ty.shape), list(values.ty.shape)):
         values = op.strided_slice(
             values, list(range(index.ty.ndim)), [0] * index.ty.ndim, list(index.ty.shape)
         )
-    return op.scatter_elements(data, index, values, axis, _REDUCTIONS[reduce])
+    return op.scatter_elements(data, index, values, axis, reduction)
 
 
 def _permuted(x: Expr, order: list[int]) -> Expr:

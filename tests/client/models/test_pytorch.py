@@ -101,6 +101,11 @@ PROGRAMS = {
         normal(4, 3, 5),
         torch.tensor([2, -1]),
     ),
+    "a scatter with more values than indices": lambda: (
+        lambda x, y: x.scatter(1, y, x * 2),
+        normal(3, 4),
+        torch.tensor([[2, 0], [1, 3]]),
+    ),
     "scatters that reduce": lambda: (
         lambda x, y: x.scatter_add(1, y, x).scatter_reduce(0, y, x * 2, "amax"),
         normal(3, 4),
