@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tvm import ir, relax, tirx
+from tvm.target import Target
 
 from tunery_backends.registry import BACKENDS
 from tunery_core import limits
@@ -110,8 +111,8 @@ def callees_of(mod: Module) -> list[Callee]:
 
 
 def is_for(func: PrimFunc, device_kind: str) -> bool:
-    """A GPU's module may have functions that run on the host."""
-    backend, target = BACKENDS[device_kind], func.attrs.get("target")
+    """A GPU's module may have functions that run on the host. One with no target has the pipeline's."""
+    backend, target = BACKENDS[device_kind], func.attrs.get("target", Target.current(allow_none=True))
     if func.attrs.get("tirx.is_host_func"):
         return backend.on_host
     return target is None or target.kind.name == backend.target_kind

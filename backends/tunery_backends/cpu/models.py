@@ -39,7 +39,8 @@ def among_others(func: PrimFunc, results: Sequence[Result], in_model: bool) -> P
     """Relax finds a function in a module's imports too. A module of PrimFuncs alone must stay one."""
     wrap_build()
     target = target_for(intrinsics_of(func), _widest(result.target for result in results))
-    func = func.with_attr(_TUNED_FOR, json.dumps(target))
+    # Or a build for a GPU would hand it that GPU's addresses.
+    func = func.with_attrs({_TUNED_FOR: json.dumps(target), "tirx.is_host_func": True})
     return func.with_attr(_APART, True) if in_model else func
 
 

@@ -74,6 +74,8 @@ class Replacer:
                 missing.append((callee, tuned))
         written = self._write_misses(mod, callees, missing) if self.misses else 0
         report = ModelReport(tuple(rows))
+        if callees and not rows:
+            failure = f"the results are for {kind}, and the module's functions are for another kind of target"
         if failure:
             display.err.print(f"tunery: no kernel is replaced, since {failure}")
         if self.report:

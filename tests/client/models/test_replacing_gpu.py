@@ -10,12 +10,12 @@ from numpy.testing import assert_allclose
 from tvm import relax, tirx
 from tvm.relax import op
 
-from tests.client.models.test_replacing import SHIFT
+from tests.client.models.test_replacing import AXPY, SHIFT
 from tests.support import recording_cuda
 from tests.support.emulated import run_lowered, top_hint
 from tests.support.models import relax_module
 from tests.support.pipelines import LLAMA, Shelf, replaced
-from tests.support.samples import compile_script
+from tests.support.samples import CPU, compile_script
 from tests.support.sass import sass
 from tunery.shipping.loader import loading
 from tunery_backends.cuda.shipping import gpu_sources
@@ -23,6 +23,7 @@ from tunery_backends.cuda.stock_build import cubin_of
 from tunery_core.cuda.lowering import lower
 from tunery_core.cuda.program import Binary
 from tunery_core.gpus import catalogue_device
+from tunery_core.ir import same
 from tunery_core.script.parse import parse
 
 A100, H100 = (catalogue_device(name, emulated=True) for name in ("a100", "h100"))
@@ -132,6 +133,18 @@ def test_an_exported_library_hands_the_driver_the_verified_code_of_the_nearest_s
     seen = recording_cuda.record(recording_cuda.build(tmp_path), calls)
     launched = [[instructions(cubin)[launch["kernel"]] for launch in one["launches"]] for one in seen]
     assert [["HMMA.16816.F32" in code for code in codes] for codes in launched] == [[], [False], [True]]
+
+
+def test_a_cpus_result_is_never_handed_a_gpus_memory(capsys):
+    shelf, mod = Shelf(CPU), tvm.IRModule({"axpy": parse(AXPY)})
+    shelf.add(AXPY)
+    with TARGET:
+        assert same(replaced(mod, shelf)[0], mod)
+    assert "another kind of target" in " ".join(capsys.readouterr().err.split())
+    # Outside a target's context the pass can't know. The function still takes only the host's arrays.
+    x, y = (tvm.runtime.tensor(np.full(64, 3, "float32")) for _ in range(2))
+    tirx.build(replaced(mod, shelf)[0], TARGET)["axpy"](x, y)
+    assert_allclose(y.numpy(), 8)
 
 
 def test_a_view_is_passed_at_its_offset_if_that_is_aligned():
