@@ -276,6 +276,23 @@ def test_places_that_meet_without_an_array_of_destinations(body, device):
     np.testing.assert_array_equal(y, expected)
 
 
+def test_segments_that_threads_share_by_a_quotient_have_a_thread_for_each_column():
+    body = """
+for block, thread in T.grid(4, 16):
+    b = (block * 16 + thread) // 8
+    d = (block * 16 + thread) % 8
+    if block * 16 + thread < 56:
+        for t in range(at[b + 1] - at[b]):
+            y[at[b] + t, d] += y[b, d]"""
+    script = function(f"{buffer('at', (8,), 'int32')}, {buffer('y', (8, 8))}", body)
+    at, expected = np.int32([0, 3, 1, 1, 6, 2, 7, 4]), (y := floats(8, 8)).copy()
+    for b in range(7):
+        for t in range(at[b], at[b + 1]):
+            expected[t] += expected[b]
+    run_lowered(lowered(script, A100, top_hint(script, A100, "cuda_update")), A100, [at, y])
+    np.testing.assert_array_equal(y, expected)
+
+
 def test_the_elementwise_rule_takes_a_named_value_under_a_condition():
     body = """
 for i in range(64):

@@ -1,5 +1,6 @@
 """Respells a nest of plain loops so that each axis of what it writes has a loop of its own, at the top."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -221,16 +222,21 @@ def _merged(nest: Stmt) -> Stmt | None:
     for at in range(len(loops) - 1):
         outer, inner = loops[at : at + 2]
         var, pair = tirx.Var(outer.loop_var.name, "int32"), {outer.loop_var, inner.loop_var}
-        flat = outer.loop_var * inner.extent + inner.loop_var
-
-        def whole(total: Expr, var: Var = var, flat: Expr = flat) -> Expr:
-            is_index = dtype_of(total) in ("int32", "int64")
-            return var.astype(dtype_of(total)) if is_index and distance(total, flat) == 0 else total
-
-        rest = rewrite(body, tirx.Add, whole)
+        rest = rewrite(body, tirx.Add, functools.partial(_in_one, var, outer.loop_var, inner))
         if constant(inner.extent) and pair.isdisjoint(used := set(scalars(rest))) and var in used:
             return within(loops[:at], serial(var, outer.extent * inner.extent, within(loops[at + 2 :], rest)))
     return None
+
+
+def _in_one(var: Var, outer: Var, inner: Stmt, total: Expr) -> Expr:
+    """The sum in terms of `var`, if it is that. In a loop's ends, TVM's parser divides it term by term."""
+    if dtype_of(total) not in ("int32", "int64") or not (length := constant(inner.extent)):
+        return total
+    divisor = (constant(total.b.b) or 0) if isinstance(total.b, tirx.FloorDiv) else 0
+    for by in (1, *[divisor] * (divisor > 1 and length % divisor == 0)):
+        if distance(total, outer * (length // by) + inner.loop_var // by) == 0:
+            return (var // by).astype(dtype_of(total))
+    return total
 
 
 def _without_spare_steps(nest: Stmt) -> Stmt | None:
