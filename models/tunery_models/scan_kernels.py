@@ -91,9 +91,11 @@ def top_k_kernel(
             _loop(_index(k), lambda rank: counted(tirx.NE(values[*row(rank)], worst))),
             appending(lambda key: tirx.EQ(key, worst)),
             *([appending(is_nan)] if is_float(dtype) and not largest else []),
+            # A row of fewer than k keys has left this index out of range, so the call raises.
+            tirx.BufferStore(values, x[*row(indices[*row(last)].astype("int64"))], row(last)),
         ]
         start, is_short = (
-            _loop(_index(k), lambda rank: put(rank, worst, _index(0))),
+            _loop(_index(k), lambda rank: put(rank, worst, _index(-1))),
             tirx.EQ(values[*row(last)], worst),
         )
         return [start, _loop(x.shape[axis], inserted), _when(is_short, sequence(rest))]

@@ -80,6 +80,15 @@ def test_a_top_k_orders_nans_extremes_and_ties_as_a_stable_sort_does(dtype, larg
         assert_array_equal(arguments[2], indices)
 
 
+@pytest.mark.thorough
+def test_a_top_k_of_too_few_keys_raises():
+    mod = relax_module(lambda x: op.topk(x, 4), x=[2, tirx.Var("n", "int64")])
+    tuned = tunery.tune_module(mod, "cpu", trials=1, shape={"n": 50})
+    assert run(tuned, tied(2, 4), target=tuned.attrs["target"])[0].shape == (2, 4)
+    with pytest.raises(IndexError):
+        run(tuned, tied(2, 3), target=tuned.attrs["target"])
+
+
 def sampling(x):
     best = relax.BlockBuilder.current().emit(op.topk(op.exp(x), 5))
     return relax.Tuple([op.cumsum(best[0], -1), best[1]])
