@@ -1,6 +1,6 @@
 """Small questions about TVM's IR that every package asks."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -40,6 +40,11 @@ def sources(root: Any) -> set[Var]:
     return {load.source for load in loads(root)}
 
 
+def stored_in(root: Any) -> KeysView[Var]:
+    """The buffers that are stored to: a set, in the order of the text."""
+    return dict.fromkeys(store.buffer for store in find(root, tirx.BufferStore)).keys()
+
+
 def scalars(root: Any) -> list[Var]:
     """The scalar variables that an expression uses, in order, leaving out those of buffers' shapes."""
     found: dict[Var, None] = {}
@@ -73,6 +78,19 @@ def rewritten(func: PrimFunc, kind: Any, change: Callable[[Any], Any]) -> PrimFu
 def replaced(root: Any, part: Expr, value: Expr) -> Any:
     """With `value` wherever an expression is the same as `part`."""
     return rewrite(root, type(part), lambda node: value if same(node, part) else node)
+
+
+def relocated(root: Nodes, element: Callable[[Var, list[Expr]], tuple[Var, list[Expr]]]) -> Nodes:
+    """With each load and store at the buffer and the indices that `element` gives for its own."""
+
+    def store(old: Stmt) -> Stmt:
+        buffer, indices = element(old.buffer, list(old.indices))
+        return tirx.BufferStore(buffer, old.value, indices, old.span)
+
+    root = rewrite(
+        root, ir.TensorLoad, lambda x: tirx.BufferLoad(*element(x.source, list(x.indices)), x.span)
+    )
+    return rewrite(root, tirx.BufferStore, store)
 
 
 def same(a: Any, b: Any) -> bool:
@@ -124,6 +142,10 @@ def sequence(parts: Sequence[Stmt]) -> Stmt:
     return tirx.SeqStmt(parts) if len(parts) > 1 else parts[0] if parts else tirx.Evaluate(0)
 
 
+def serial(var: Var, extent: Expr, body: Stmt) -> Stmt:
+    return tirx.For(var, 0, extent, tirx.ForKind.SERIAL, body)
+
+
 def top_level(func: PrimFunc) -> list[Stmt]:
     return statements(func.body.block.body if isinstance(func.body, s_tir.SBlockRealize) else func.body)
 
@@ -164,8 +186,7 @@ def intermediates(func: PrimFunc) -> list[Var]:
 
 def touched(root: Any) -> list[Var]:
     """The buffers that are loaded, and then those that are only stored."""
-    stored = (store.buffer for store in find(root, tirx.BufferStore))
-    return list(dict.fromkeys([*(load.source for load in loads(root)), *stored]))
+    return list(dict.fromkeys([*(load.source for load in loads(root)), *stored_in(root)]))
 
 
 def accumulator_of(store: Stmt) -> Expr | None:

@@ -5,6 +5,7 @@ Its first kernels are the packers, in that order. Each reads only its parameter 
 which the later kernels read in the parameter's place.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tvm import ir, s_tir, tirx
@@ -19,6 +20,7 @@ from tunery_core.ir import (
     numpy_dtype,
     scalars,
     statements,
+    stored_in,
     top_level,
     with_root,
 )
@@ -64,13 +66,13 @@ def packs_of(func: PrimFunc) -> list[Pack]:
         for var in scalars(list(param.shape) if tirx.is_buffer_var(param) else param)
     }
 
-    def reached(buffers: list[Var]) -> set[Var]:
+    def reached(buffers: Iterable[Var]) -> set[Var]:
         return {whole.get(buffer, buffer) for buffer in buffers} & outer
 
     packs = []
     for index, position in enumerate(positions):
         param, packer, others = func.params[position], kernels[index], kernels[:index] + kernels[index + 1 :]
-        written = reached(_stored(packer))
+        written = reached(stored_in(packer))
         if len(written) != 1 or written - allocated or reached(_buffers(packer)) != {param, *written}:
             raise Error(f"kernel {index} must read only parameter {position}, and write only one workspace")
         if set(scalars(packer)) & given:
@@ -78,7 +80,7 @@ def packs_of(func: PrimFunc) -> list[Pack]:
         (packed,) = written
         if len(packed.shape) != 1 or scalars([*packed.shape, *param.shape]):
             raise Error(f"parameter {position} must have a static shape, and be packed into one dimension")
-        if param in reached(_buffers(others)) or packed in reached(_stored(others)):
+        if param in reached(_buffers(others)) or packed in reached(stored_in(others)):
             raise Error(
                 f"another kernel than its packer uses parameter {position}, or writes its packed form"
             )
@@ -120,10 +122,6 @@ def _without_attributes(func: PrimFunc) -> PrimFunc:
 
 def _buffers(root: Expr | Stmt | list[Stmt]) -> list[Var]:
     return [var for var in find(root, ir.Var) if tirx.is_buffer_var(var)]
-
-
-def _stored(root: Expr | Stmt | list[Stmt]) -> list[Var]:
-    return [store.buffer for store in find(root, tirx.BufferStore)]
 
 
 def _root(body: list[Stmt]) -> Stmt:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 from tvm import ir, s_tir, tirx
 
+from tunery_core.bounds.stops import when
 from tunery_core.extremes import beats, is_nan
-from tunery_core.ir import dtype_of, is_float, sequence, with_root
+from tunery_core.ir import dtype_of, is_float, sequence, serial, with_root
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
-from tunery_rules.analysis.rows import serial
 from tunery_rules.analysis.scan import extreme
 from tunery_rules.writing.code import unravel
 
@@ -65,12 +65,12 @@ def top_k_kernel(
 
         def if_ahead(at: Expr, rank: Expr, body: Stmt) -> Stmt:
             key, held = x[*row(at)], values[*row(rank)]
-            return _when(beats(key, held, True, tirx.const(False)) if largest else key < held, body)
+            return when(beats(key, held, True, tirx.const(False)) if largest else key < held, body)
 
         def inserted(at: Expr) -> Stmt:
             def moved(step: Expr) -> Stmt:
                 rank = last - step
-                down = _when(step > 0, put(rank + 1, values[*row(rank)], indices[*row(rank)]))
+                down = when(step > 0, put(rank + 1, values[*row(rank)], indices[*row(rank)]))
                 return if_ahead(at, rank, sequence([down] * (k > 1) + [put(rank, x[*row(at)], at)]))
 
             return if_ahead(at, last, _loop(_index(k), moved))
@@ -81,7 +81,7 @@ def top_k_kernel(
         def appending(takes: Callable[[Expr], Expr]) -> Stmt:
             def appended(at: Expr) -> Stmt:
                 body = sequence([put(filled[0].astype("int64"), x[*row(at)], at), counted(tirx.const(1))])
-                return _when(tirx.And(takes(x[*row(at)]), filled[0] < k), body)
+                return when(tirx.And(takes(x[*row(at)]), filled[0] < k), body)
 
             return _loop(x.shape[axis], appended)
 
@@ -98,7 +98,7 @@ def top_k_kernel(
             _loop(_index(k), lambda rank: put(rank, worst, _index(-1))),
             tirx.EQ(values[*row(last)], worst),
         )
-        return [start, _loop(x.shape[axis], inserted), _when(is_short, sequence(rest))]
+        return [start, _loop(x.shape[axis], inserted), when(is_short, sequence(rest))]
 
     return _by_rows("top_k", [x, values, indices], axis, filled, one_row)
 
@@ -138,7 +138,3 @@ def _index(value: int) -> Expr:
 
 def _loop(extent: Expr, body: Callable[[Expr], Stmt]) -> Stmt:
     return serial(var := tirx.Var("j", "int64"), extent, body(var))
-
-
-def _when(condition: Expr, body: Stmt) -> Stmt:
-    return tirx.IfThenElse(condition, body, None)

@@ -8,12 +8,11 @@ from collections.abc import Callable, Sequence
 
 from tvm import relax, tirx
 
-from tunery_core.ir import constant, same, with_root
+from tunery_core.ir import constant, same, serial, with_root
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_core.script.allowlist import DTYPES
 from tunery_models.graph import Graph, dimensions, op_name
 from tunery_models.scans import OPERATOR
-from tunery_rules.analysis.updates.loops import serial
 
 # An element's new value, from its old one and the update.
 _REDUCTIONS: dict[str, Callable[[Expr, Expr], Expr]] = {

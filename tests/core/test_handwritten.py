@@ -222,6 +222,20 @@ def test_a_store_that_only_data_keeps_inside_is_checked_as_it_runs(statement, de
         kernel(keep + 1, X, y)
 
 
+@DEVICES
+@pytest.mark.parametrize("test", ["p > 5", "x[v] + p > 5"])
+def test_a_store_that_is_checked_as_it_runs_needs_no_element_of_another_array(test, device):
+    arrays = f'other: T.Buffer(("n",), "float32"), {VECTORS}, p: T.int32'
+    script = block(f"if {test}:\n    y[v + 1] = x[v]", arrays, before="n = T.int32()\n")
+    kernel = result_for(script, device=device, n=3).build()
+    for length in (3, 0):
+        other, y = fenced(np.zeros(length, "float32")), fenced(np.ones(64, "float32"))
+        kernel(other, X, y, 0)
+        assert_array_equal(y, np.ones(64))
+        with pytest.raises(BadInput, match="out of bounds for axis 0 of argument 2"):
+            kernel(other, X, y, 9)
+
+
 def test_a_scratch_array_of_one_element_is_read_as_that_element():
     before = SCRATCH.format("") + "t[0] = x[3]\n"
     assert_array_equal(run(block("y[v] = x[v] * t[v]", before=before), CPU, X), X * X[3])

@@ -12,9 +12,9 @@ from tests.support.samples import CPU, ROOT, buffer, call, compile_script, compi
 from tunery_backends.cpu.runner import CpuRunner
 from tunery_core.errors import WrongResult
 from tunery_core.gpus import catalogue_device
+from tunery_core.ir import serial
 from tunery_emulator import KernelFault
 from tunery_rules import planning
-from tunery_rules.analysis.updates.loops import serial
 from tunery_rules.analysis.updates.separation import is_independent, uses_of
 from tunery_worker.verify.emulator import EmulatorRunner
 from tunery_worker.verify.sampled import EmulatedVerifier

@@ -5,7 +5,7 @@ The canonical script keeps the author's spelling, so that no key depends on a pr
 
 from collections.abc import Mapping, Sequence
 
-from tvm import ir, s_tir, tirx
+from tvm import s_tir, tirx
 
 from tunery_core.bounds.claims import claims_on
 from tunery_core.bounds.data import DataFlow
@@ -20,6 +20,7 @@ from tunery_core.ir import (
     is_constant,
     loads,
     operands,
+    relocated,
     rewrite,
     same,
     scalars,
@@ -62,12 +63,7 @@ class _Apart:
 
     def __init__(self, body: Stmt) -> None:
         self.buffers: dict[Var, Var] = {}
-        body = rewrite(body, ir.TensorLoad, lambda x: tirx.BufferLoad(self._own(x.source), x.indices, x.span))
-        self.body = rewrite(
-            body,
-            tirx.BufferStore,
-            lambda s: tirx.BufferStore(self._own(s.buffer), s.value, s.indices, s.span),
-        )
+        self.body = relocated(body, lambda buffer, indices: (self._own(buffer), indices))
 
     def _own(self, buffer: Var) -> Var:
         own: Var = tirx.decl_buffer(buffer.shape, buffer.dtype, buffer.name)
@@ -146,14 +142,7 @@ def _with_strays_checked(func: PrimFunc, sizes: Mapping[Var, int]) -> PrimFunc:
                 own[axis] = _as_data(index, buffer.shape[axis], next(arrays))
         return own
 
-    body = rewrite(
-        apart.body, ir.TensorLoad, lambda x: tirx.BufferLoad(x.source, mended(x.source, x.indices))
-    )
-    body = rewrite(
-        body,
-        tirx.BufferStore,
-        lambda s: tirx.BufferStore(s.buffer, s.value, mended(s.buffer, s.indices), s.span),
-    )
+    body = relocated(apart.body, lambda buffer, indices: (buffer, mended(buffer, indices)))
     return func.with_body(substitute(body, apart.buffers))
 
 
@@ -180,7 +169,9 @@ def _as_data(index: Expr, size: Expr, array: Var) -> Expr:
     """The same index where it is inside, and outside elsewhere. It now loads, so the kernel checks it."""
     index = index.astype("int64") if dtype_of(index) != "int32" else index
     inside = tirx.And(index >= 0, index < size.astype(dtype_of(index)))
-    usual = tirx.BufferLoad(array, [0] * len(array.shape)).astype("float32") != tirx.const(
-        2.0**100, "float32"
-    )
+    first = tirx.BufferLoad(array, [0] * len(array.shape)).astype("float32")
+    # The array may have nothing to do with the access, so a call in which it is empty must not load it.
+    if filled := [extent > 0 for extent in array.shape if scalars(extent)]:
+        first = tirx.if_then_else(tirx.all(*filled), first, tirx.const(0, "float32"))
+    usual = first != tirx.const(2.0**100, "float32")
     return tirx.Select(tirx.Or(inside, usual), index, tirx.const(-INT32_MAX, dtype_of(index)))

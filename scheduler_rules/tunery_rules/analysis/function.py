@@ -9,7 +9,16 @@ from tvm import tirx
 from tvm.s_tir import Schedule
 
 from tunery_core.evaluate import bytes_of
-from tunery_core.ir import LAYOUT_FREE, find, roles, sequence, symbols, top_level, touched, with_root
+from tunery_core.ir import (
+    LAYOUT_FREE,
+    roles,
+    sequence,
+    stored_in,
+    symbols,
+    top_level,
+    touched,
+    with_root,
+)
 from tunery_core.names import with_large_names_held
 from tunery_core.nodes import PrimFunc, Var
 from tunery_core.quotients import with_safe_quotients
@@ -100,7 +109,7 @@ class Analysis:
         """The blocks alone, as a function. What they take from others is a parameter, as `results` are."""
         own = self._others(None, blocks)
         nests = [nest for block in own for _, nest in block.nests]
-        inside = {store.buffer for store in find(nests, tirx.BufferStore)} - self._params - set(results)
+        inside = stored_in(nests) - self._params - set(results)
         used = [buffer for buffer in touched(nests) if buffer not in self._params]
         params = [*self.func.params, *(buffer for buffer in used if buffer not in inside)]
         func = tirx.PrimFunc(params, sequence(nests), attrs=self.func.attrs)

@@ -1,70 +1,37 @@
 """Gives a nest one loop for each axis of its rows, where it has split one for threads or fused several."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 
 from tvm import ir, sym, tirx
 
-from tunery_core.ir import constant, dtype_of, find, is_constant, replaced, rewrite, same, scalars, substitute
+from tunery_core.ir import (
+    dtype_of,
+    find,
+    is_constant,
+    relocated,
+    rewrite,
+    same,
+    scalars,
+    serial,
+    substitute,
+)
 from tunery_core.nodes import Expr, Stmt, Var
-
-# The factor of each product of variables. Whatever is no sum or product counts as a variable, by its text.
-_Polynomial = dict[tuple[str, ...], int]
+from tunery_rules.analysis.loops import merged, without_spare_steps
+from tunery_rules.analysis.polynomials import are_equal
 
 
 def with_plain_indices(nest: Stmt, analyzer: sym.Analyzer) -> Stmt:
     """For serial loops from 0."""
     if not isinstance(nest, tirx.For):
         return nest
-    return next(filter(None, (way(nest, analyzer) for way in (_joined, _unfused))), nest)
+    nest = merged(nest) or _unfused(nest) or nest
+    if isinstance(nest, tirx.For) and isinstance(nest.body, tirx.IfThenElse):
+        return without_spare_steps(nest, analyzer) or nest
+    return nest
 
 
-def are_equal(one: Expr, other: Expr) -> bool:
-    """As sums of products, which TVM's simplifier doesn't multiply out."""
-    return not _polynomial(tirx.Sub(one.astype("int64"), other.astype("int64")))
-
-
-def _polynomial(expr: Expr) -> _Polynomial:
-    found = Counter[tuple[str, ...]]()
-    if isinstance(expr, tirx.Cast) and dtype_of(expr) == "int64" and dtype_of(expr.value) == "int32":
-        return _polynomial(expr.value)
-    if isinstance(expr, tirx.IntImm):
-        found[()] = expr.value
-    elif isinstance(expr, tirx.Add | tirx.Sub):
-        found.update(_polynomial(expr.a))
-        (found.update if isinstance(expr, tirx.Add) else found.subtract)(_polynomial(expr.b))
-    elif isinstance(expr, tirx.Mul):
-        right = _polynomial(expr.b)
-        for names, factor in _polynomial(expr.a).items():
-            found.update({tuple(sorted(names + others)): factor * own for others, own in right.items()})
-    else:
-        found[(f"{expr}{[hash(var) for var in scalars(expr)]}",)] = 1
-    return {names: factor for names, factor in found.items() if factor}
-
-
-def _loop(var: Var, extent: Expr, body: Stmt) -> Stmt:
-    return tirx.For(
-        var, tirx.const(0, dtype_of(var)), extent.astype(dtype_of(var)), tirx.ForKind.SERIAL, body
-    )
-
-
-def _joined(outer: Stmt, analyzer: sym.Analyzer) -> Stmt | None:
-    """Of `for block, thread: if block * threads + thread < rows`."""
-    var, extent, body = outer.loop_var, outer.extent, outer.body
-    if isinstance(inner := body, tirx.For) and constant(inner.extent):
-        var = tirx.Var("row", var.ty)
-        whole = replaced(inner.body, outer.loop_var * inner.extent + inner.loop_var, var)
-        if not {outer.loop_var, inner.loop_var} & set(scalars(whole)):
-            extent, body = extent * inner.extent, whole
-    if isinstance(body, tirx.IfThenElse) and body.else_case is None:
-        test = body.condition
-        if isinstance(test, tirx.LT) and test.a.same_as(var) and analyzer.can_prove(test.b <= extent):
-            return _loop(var, test.b, body.then_case) if var not in set(scalars(test.b)) else None
-    return None if body.same_as(outer.body) else _loop(var, extent, body)
-
-
-def _unfused(loop: Stmt, analyzer: sym.Analyzer) -> Stmt | None:
+def _unfused(loop: Stmt) -> Stmt | None:
     """Of one loop over all axes of the result but one, with indices that are cut from a flat offset."""
     stores = find(loop.body, tirx.BufferStore)
     if not stores or not find(list(stores[-1].indices), (tirx.FloorDiv, tirx.FloorMod)):
@@ -104,15 +71,12 @@ def _along(loop: Stmt, shape: Sequence[Expr], axis: int) -> Stmt | None:
     ):
         if isinstance(own, ir.Var):
             analyzer.bind(own, ir.Range(tirx.const(0, dtype_of(own)), extent))
-    body = rewrite(loop.body, ir.TensorLoad, lambda x: tirx.BufferLoad(x.source, plain(x.source, x.indices)))
-    body = rewrite(
-        body, tirx.BufferStore, lambda x: tirx.BufferStore(x.buffer, x.value, plain(x.buffer, x.indices))
-    )
+    body = relocated(loop.body, lambda buffer, indices: (buffer, plain(buffer, indices)))
     if var in set(scalars([list(store.indices) for store in find(body, tirx.BufferStore)])):
         return None
     body = substitute(body, whole)
     for place, extent in reversed(list(zip(places, others, strict=True))):
-        body = _loop(place, extent, body) if isinstance(place, ir.Var) else body
+        body = serial(place, extent, body) if isinstance(place, ir.Var) else body
     return body
 
 

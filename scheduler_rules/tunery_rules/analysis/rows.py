@@ -1,7 +1,7 @@
 """A function without a normal form, as serial code that runs for each of its independent rows."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tvm import ir, sym, tirx
@@ -10,7 +10,6 @@ from tunery_core.evaluate import Undecidable, size_of
 from tunery_core.extremes import with_nan_in_argmaxes
 from tunery_core.ir import (
     Access,
-    Nodes,
     accesses,
     constant,
     dtype_of,
@@ -18,21 +17,23 @@ from tunery_core.ir import (
     is_constant,
     loads,
     nest_of,
+    relocated,
     rewrite,
     same,
     scalars,
     sequence,
+    serial,
     slope,
-    sources,
     statements,
+    stored_in,
     substitute,
 )
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 from tunery_rules.analysis.fused_loops import with_plain_indices
+from tunery_rules.analysis.loops import with_inlined_names, within
 from tunery_rules.passes.compaction import without_blocks
 
 _MOST_NESTS = 6
-_MOST_NAMED_NODES = 200
 
 
 class Unrecognised(Exception):
@@ -85,8 +86,8 @@ class Rows:
 def rows_of(func: PrimFunc, sizes: Mapping[Var, int]) -> Rows:
     """Several nests over the same rows become one. Raises Unrecognised."""
     body = without_blocks(with_nan_in_argmaxes(func)).body
-    body = _without_names(rewrite(body, (tirx.AllocBuffer, tirx.Evaluate), lambda _: tirx.Evaluate(0)))
-    scratch = [buffer for buffer in written(body) if buffer not in set(func.params)]
+    body = with_inlined_names(rewrite(body, (tirx.AllocBuffer, tirx.Evaluate), lambda _: tirx.Evaluate(0)))
+    scratch = [buffer for buffer in stored_in(body) if buffer not in set(func.params)]
     analyzer = analyzer_of(func)
     nests = [with_plain_indices(rewrite(nest, tirx.For, _plain), analyzer) for nest in steps_of(body)]
     found = [_row_loops(nest, scratch, analyzer) for nest in nests[:_MOST_NESTS]]
@@ -125,25 +126,6 @@ def steps_of(stmt: Stmt) -> list[Stmt]:
     return [step for step in statements(stmt) if not isinstance(step, tirx.Evaluate)]
 
 
-def written(code: Stmt | Sequence[Stmt]) -> list[Var]:
-    return list(dict.fromkeys(store.buffer for store in find(code, tirx.BufferStore)))
-
-
-def serial(var: Var, extent: Expr, body: Stmt) -> Stmt:
-    return tirx.For(var, tirx.const(0, dtype_of(var)), extent, tirx.ForKind.SERIAL, body)
-
-
-def relocated(root: Nodes, element: Callable[[Var, list[Expr]], tuple[Var, list[Expr]]]) -> Nodes:
-    """With each load and store at the buffer and the indices that `element` gives for its own."""
-
-    def store(old: Stmt) -> Stmt:
-        buffer, indices = element(old.buffer, list(old.indices))
-        return tirx.BufferStore(buffer, old.value, indices)
-
-    root = rewrite(root, ir.TensorLoad, lambda x: tirx.BufferLoad(*element(x.source, list(x.indices))))
-    return rewrite(root, tirx.BufferStore, store)
-
-
 def _plain(loop: Stmt) -> Stmt:
     var, body = loop.loop_var, sequence(steps_of(loop.body))
     if is_constant(loop.extent, 1):
@@ -151,21 +133,6 @@ def _plain(loop: Stmt) -> Stmt:
     return serial(
         var, loop.extent, body if is_constant(loop.min, 0) else substitute(body, {var: var + loop.min})
     )
-
-
-def _without_names(body: Stmt) -> Stmt:
-    """But for those of values that may change."""
-    changing, values = set(written(body)), dict[Var, Expr]()
-    for bind in find(body, tirx.Bind):
-        value = substitute(bind.value, values)
-        kept = {other.var for other in find(body, tirx.Bind)} & set(scalars(value))
-        if (
-            not kept
-            and changing.isdisjoint(sources(value))
-            and len(find(value, ir.Expr)) <= _MOST_NAMED_NODES
-        ):
-            values[bind.var] = value
-    return substitute(rewrite(body, tirx.Bind, lambda x: tirx.Evaluate(0) if x.var in values else x), values)
 
 
 def _with_starts_first(body: Stmt, analyzer: sym.Analyzer) -> Stmt:
@@ -185,10 +152,7 @@ def _with_starts_first(body: Stmt, analyzer: sym.Analyzer) -> Stmt:
 
 def _without_loops(nest: Stmt, taken: Sequence[Stmt]) -> Stmt:
     loops, body = nest_of(nest)
-    for loop in reversed(loops):
-        if not any(loop.same_as(other) for other in taken):
-            body = serial(loop.loop_var, loop.extent, body)
-    return body
+    return within([loop for loop in loops if not any(loop.same_as(other) for other in taken)], body)
 
 
 def _row_loops(nest: Stmt, scratch: Sequence[Var], analyzer: sym.Analyzer) -> list[Stmt]:
@@ -221,7 +185,7 @@ def _uses(body: Stmt, buffer: Var) -> list[Access]:
 
 def _is_row(var: Var, body: Stmt, scratch: Sequence[Var]) -> bool:
     found = accesses(body)
-    for buffer in written(body):
+    for buffer in stored_in(body):
         uses = [use for use in found if use.buffer.same_as(buffer)]
         is_apart = _row_axes(uses, {var}) or (buffer not in set(scratch) and _is_flat_row(uses, var))
         if not is_apart and not (buffer in set(scratch) and _is_set_before_use(uses)):

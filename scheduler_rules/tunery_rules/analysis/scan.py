@@ -25,13 +25,14 @@ from tunery_core.ir import (
     sequence,
     slope,
     sources,
+    stored_in,
     substitute,
 )
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.function import Analysis
-from tunery_rules.analysis.fused_loops import are_equal
 from tunery_rules.analysis.operation import distinct, remembered
-from tunery_rules.analysis.rows import Rows, Unrecognised, analyzer_of, rows_of, steps_of, written
+from tunery_rules.analysis.polynomials import are_equal
+from tunery_rules.analysis.rows import Rows, Unrecognised, analyzer_of, rows_of, steps_of
 
 _TESTS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _ON_BOOLS = {tirx.Or: tirx.BitwiseOr, tirx.And: tirx.BitwiseAnd, tirx.NE: tirx.BitwiseXor}
@@ -181,7 +182,7 @@ def _check_apart(
     carry: Expr | None,
 ) -> None:
     """The steps may run beside each other and beside the head, and the tail in another thread."""
-    results, read = set(written(stores)), sources(values)
+    results, read = stored_in(stores), sources(values)
     for store in stores:
         others = results - {store.buffer}
         if sources(store.value) & others or sources(list(store.indices)) & (results | scratch):

@@ -6,7 +6,15 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from tunery_core.ir import LAYOUT_FREE, find, intermediates, sequence, top_level, touched, with_root
+from tunery_core.ir import (
+    LAYOUT_FREE,
+    intermediates,
+    sequence,
+    stored_in,
+    top_level,
+    touched,
+    with_root,
+)
 from tunery_core.nodes import Stmt, Var
 from tunery_rules.analysis.function import Analysis, graph_of
 from tunery_rules.analysis.regularity import is_regular
@@ -32,7 +40,7 @@ def _runs(nests: Sequence[Stmt], analysis: Analysis) -> list[list[Stmt]]:
     # What the last run uses, if a regular nest may join it.
     used: set[Var] | None = None
     for nest in nests:
-        if not (stored := {store.buffer for store in find(nest, tirx.BufferStore)}):
+        if not (stored := stored_in(nest)):
             continue
         regular = is_regular([nest], analysis.sizes)
         if not regular or used is None or stored & used:

@@ -11,12 +11,12 @@ from tunery_core.devices import Device
 from tunery_core.ir import constant
 from tunery_core.nodes import Expr, Var
 from tunery_rules.analysis.function import Analysis
-from tunery_rules.analysis.scan import Scan, scan_of
+from tunery_rules.analysis.scan import Scan
 from tunery_rules.cpu import machine
 from tunery_rules.cpu.hints import Lanes
-from tunery_rules.hints import Extent, Hint, InvalidHint, NotApplicable, Rule, schedule_of
+from tunery_rules.hints import Extent, Hint, InvalidHint, Rule, schedule_of
 from tunery_rules.writing.code import Code, ceil_div, function_of, product, unravel
-from tunery_rules.writing.rows import Row, TaskCode
+from tunery_rules.writing.rows import Row, TaskCode, required_scan
 
 _LATENCY_CYCLES = 4
 _MOST_ROWS = 4096
@@ -31,14 +31,8 @@ class ScanHint(Hint):
     parallel: StrictBool = False
 
 
-def _scan(analysis: Analysis) -> Scan:
-    if isinstance(scan := scan_of(analysis), str):
-        raise NotApplicable(scan)
-    return scan
-
-
 def propose(analysis: Analysis, device: Device) -> Iterator[ScanHint]:
-    scan = _scan(analysis)
+    scan = required_scan(analysis)
     threads = machine.thread_choices(device) if scan.rows.loops else (False,)
     lanes = machine.lanes(device, scan.dtype)
     yield from ScanHint.each(
@@ -52,7 +46,7 @@ def propose(analysis: Analysis, device: Device) -> Iterator[ScanHint]:
 
 
 def estimate(analysis: Analysis, device: Device, hint: ScanHint) -> float:
-    scan = _scan(analysis)
+    scan = required_scan(analysis)
     if hint.vectorize > 1 and not scan.may_regroup:
         raise InvalidHint("a product of floats keeps its order, so vectorize must be 1")
     if hint.rows > (most := _MOST_ROWS if scan.rows.loops and hint.vectorize == 1 else 1):
@@ -75,7 +69,7 @@ def estimate(analysis: Analysis, device: Device, hint: ScanHint) -> float:
 
 
 def schedule(analysis: Analysis, device: Device, hint: ScanHint) -> Schedule:
-    scan, outer, code = _scan(analysis), Code({}), TaskCode({})
+    scan, outer, code = required_scan(analysis), Code({}), TaskCode({})
     extents = scan.rows.extents
     tiles = [*extents[:-1], ceil_div(extents[-1], hint.rows)] if extents else []
     with outer.loop(

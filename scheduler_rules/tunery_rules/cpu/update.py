@@ -27,14 +27,15 @@ from tunery_core.ir import (
     sequence,
     sources,
     statements,
+    stored_in,
     substitute,
 )
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.function import Analysis
+from tunery_rules.analysis.loops import defined_in
 from tunery_rules.analysis.operation import distinct
-from tunery_rules.analysis.updates.loops import allocated_in, clipped, stored_in, with_bodies
-from tunery_rules.analysis.updates.polynomials import step_of
-from tunery_rules.analysis.updates.separation import defined_in
+from tunery_rules.analysis.polynomials import step_of
+from tunery_rules.analysis.updates.loops import allocated_in, clipped, with_bodies
 from tunery_rules.analysis.updates.tables import with_tables
 from tunery_rules.analysis.updates.update import DIVISIONS, Update, count_of, under, updates_of
 from tunery_rules.cpu import machine

@@ -10,21 +10,16 @@ from tunery_core.devices import Device
 from tunery_core.ir import scalars
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.function import Analysis
-from tunery_rules.analysis.scan import Scan, scan_of
+from tunery_rules.analysis.scan import Scan
 from tunery_rules.cuda import cost
 from tunery_rules.cuda.row_groups import RowGroup, RowGroupHint, layouts
-from tunery_rules.hints import InvalidHint, NotApplicable, Rule, schedule_of
+from tunery_rules.hints import InvalidHint, Rule, schedule_of
 from tunery_rules.writing.code import WARP, Code, ceil_div, function_of, product
+from tunery_rules.writing.rows import required_scan
 
 
 class ScanHint(RowGroupHint):
     pass
-
-
-def _scan(analysis: Analysis) -> Scan:
-    if isinstance(scan := scan_of(analysis), str):
-        raise NotApplicable(scan)
-    return scan
 
 
 def _shape(scan: Scan) -> tuple[int, int]:
@@ -32,12 +27,12 @@ def _shape(scan: Scan) -> tuple[int, int]:
 
 
 def propose(analysis: Analysis, device: Device) -> Iterator[ScanHint]:
-    scan = _scan(analysis)
+    scan = required_scan(analysis)
     return map(ScanHint.model_validate, layouts(*_shape(scan), device, abs(scan.stride)))
 
 
 def estimate(analysis: Analysis, device: Device, hint: ScanHint) -> float:
-    scan = _scan(analysis)
+    scan = required_scan(analysis)
     if not scan.may_regroup and (hint.split > 1 or hint.thread > WARP):
         raise InvalidHint("a product of floats keeps its order, so a row is for one warp at most")
     rows, length = _shape(scan)
@@ -63,7 +58,7 @@ def estimate(analysis: Analysis, device: Device, hint: ScanHint) -> float:
 
 
 def schedule(analysis: Analysis, device: Device, hint: ScanHint) -> Schedule:
-    scan = _scan(analysis)
+    scan = required_scan(analysis)
     count = product(scan.rows.extents)
     # For each row: its start, and the total of each part. Neighbouring threads read neighbours.
     shape = [hint.split + 1, count] if hint.thread == 1 else [count, hint.split + 1]

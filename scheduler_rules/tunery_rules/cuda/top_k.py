@@ -7,10 +7,9 @@ from tvm import tirx
 from tvm.s_tir import Schedule
 
 from tunery_core.devices import Device
-from tunery_core.ir import accesses, constant, dtype_of, itemsize, sources
+from tunery_core.ir import accesses, constant, dtype_of, itemsize, relocated, sources, stored_in
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.function import Analysis
-from tunery_rules.analysis.rows import relocated, written
 from tunery_rules.analysis.top_k.selection import TopK
 from tunery_rules.cuda import cost
 from tunery_rules.cuda.row_groups import RowGroup, RowGroupHint, layouts
@@ -182,7 +181,7 @@ def _picked(
 def _results(top: TopK) -> dict[Var, tuple[list[Expr | None], list[int]]]:
     """The outputs of which a row has few elements: its indices, None on other axes, and their extents."""
     rows, found = top.keys.rows, {}
-    for buffer in (x for x in written(rows.body) if x not in {*rows.scratch, *sources(top.keys.value)}):
+    for buffer in (x for x in stored_in(rows.body) if x not in {*rows.scratch, *sources(top.keys.value)}):
         uses = [use.indices for use in accesses(rows.body) if use.buffer.same_as(buffer)]
         place = [
             index if index in set(rows.variables) and all(use[axis].same_as(index) for use in uses) else None

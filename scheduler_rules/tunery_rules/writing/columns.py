@@ -6,6 +6,7 @@ from tvm import tirx
 
 from tunery_core.ir import dtype_of, find, rewrite, scalars, sequence, statements, substitute
 from tunery_core.nodes import Expr, Stmt, Var
+from tunery_rules.analysis.loops import defined_in
 from tunery_rules.analysis.updates.loops import allocated_in, bodies_of, heads_of, with_bodies
 from tunery_rules.analysis.updates.update import redirected
 
@@ -73,5 +74,4 @@ def _varying(body: Stmt, lane: Var) -> set[Var]:
 
 def with_own_names(stmt: Stmt) -> Stmt:
     """For a copy of a statement: a function may define each variable only once."""
-    defined = (x.loop_var if isinstance(x, tirx.For) else x.var for x in find(stmt, (tirx.For, tirx.Bind)))
-    return substitute(stmt, {var: tirx.Var(var.name, var.ty) for var in defined})
+    return substitute(stmt, {var: tirx.Var(var.name, var.ty) for var in defined_in(stmt)})

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from tunery_core.ir import Nodes, constant, dtype_of, find, substitute
+from tunery_core.ir import Nodes, constant, dtype_of, find, relocated, substitute
 from tunery_core.nodes import Expr, Var
-from tunery_rules.analysis.rows import Rows, relocated
+from tunery_rules.analysis.function import Analysis
+from tunery_rules.analysis.rows import Rows
+from tunery_rules.analysis.scan import Scan, scan_of
+from tunery_rules.hints import NotApplicable
 from tunery_rules.writing.code import Code, product, unravel
 
 # A GPU's driver sets aside a thread's local memory for every thread that the card can hold.
@@ -50,3 +53,9 @@ class Row:
                 self._arrays[buffer] = whole, self._places
         own, leading = self._arrays[buffer]
         return own, [*leading, *indices]
+
+
+def required_scan(analysis: Analysis) -> Scan:
+    if isinstance(scan := scan_of(analysis), str):
+        raise NotApplicable(scan)
+    return scan

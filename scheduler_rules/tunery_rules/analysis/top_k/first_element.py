@@ -9,15 +9,18 @@ from tunery_core.ir import (
     find,
     is_constant,
     loads,
+    relocated,
     rewrite,
     same,
     scalars,
     sequence,
+    serial,
     sources,
+    stored_in,
     substitute,
 )
 from tunery_core.nodes import Expr, Stmt, Var
-from tunery_rules.analysis.rows import Rows, analyzer_of, relocated, serial, steps_of, written
+from tunery_rules.analysis.rows import Rows, analyzer_of, steps_of
 from tunery_rules.analysis.scan import extreme
 
 
@@ -30,9 +33,7 @@ def with_whole_passes(rows: Rows, greatest: bool) -> Rows:
         for part in steps_of(parts):
             starts: list[Stmt] = []
             if isinstance(part, tirx.For) and _skips_one(part) and analyzer.can_prove(part.extent >= 0):
-                while (
-                    done and isinstance(done[-1], tirx.BufferStore) and done[-1].buffer in set(written(part))
-                ):
+                while done and isinstance(done[-1], tirx.BufferStore) and done[-1].buffer in stored_in(part):
                     starts.insert(0, done.pop())
             done += _whole(starts, part, greatest, analyzer) if starts else [part]
         return sequence(done)
@@ -47,7 +48,7 @@ def _skips_one(loop: Stmt) -> bool:
 def _whole(starts: list[Stmt], loop: Stmt, greatest: bool, analyzer: sym.Analyzer) -> list[Stmt]:
     var = tirx.Var("position", loop.loop_var.ty)
     zero = tirx.const(0, dtype_of(var))
-    if not sources(starts).isdisjoint(written(starts)):
+    if not sources(starts).isdisjoint(stored_in(starts)):
         return [*starts, loop]
     body = rewrite(loop.body, tirx.Add, lambda x: var if same(x, loop.loop_var + 1) else x)
     body = substitute(body, {loop.loop_var: var - 1})

@@ -6,9 +6,9 @@ from typing import Any
 
 from tvm import tirx
 
-from tunery_core.ir import dtype_of, find, sequence, sources
+from tunery_core.ir import dtype_of, find, sequence, serial, sources, stored_in
 from tunery_core.nodes import Expr, Stmt, Var
-from tunery_rules.analysis.rows import Unrecognised, serial, steps_of, written
+from tunery_rules.analysis.rows import Unrecognised, steps_of
 from tunery_rules.analysis.top_k.interpreter import SPOILED, Cell, Cells, Interpreter
 from tunery_rules.analysis.top_k.order import TIES, Element, Key, Position, Ties, winner
 from tunery_rules.analysis.top_k.selection import MOST_PICKS, Keys, TopK
@@ -29,12 +29,16 @@ def by_insertion(keys: Keys, greatest: bool) -> TopK:
         (n for n, x in enumerate(parts) if isinstance(x, tirx.For) and x.loop_var.same_as(keys.position)),
         None,
     )
-    if at is None or not sources(keys.value).isdisjoint(written(parts)):
+    if at is None or not sources(keys.value).isdisjoint(stored_in(parts)):
         raise Unrecognised("it is not one pass along the row")
     before, loop, after = parts[:at], parts[at], parts[at + 1 :]
     machine = Interpreter(keys.rows, keys.value, keys.position, greatest)
     machine.statement(sequence(before))()
-    first, visit, stored = dict(machine.cells), machine.visitor(loop), set(map(machine.number, written(loop)))
+    first, visit, stored = (
+        dict(machine.cells),
+        machine.visitor(loop),
+        set(map(machine.number, stored_in(loop))),
+    )
     count, found = _slots(machine, visit)
     fixed = {cell: value for cell, value in first.items() if cell[0] not in stored}
     refusal = Unrecognised("a step doesn't insert its element into a sorted list")

@@ -17,10 +17,11 @@ from tunery_core.ir import (
     same,
     scalars,
     sources,
+    stored_in,
     substitute,
 )
 from tunery_core.nodes import Expr, Stmt, Var
-from tunery_rules.analysis.rows import Rows, Unrecognised, steps_of, written
+from tunery_rules.analysis.rows import Rows, Unrecognised, steps_of
 from tunery_rules.analysis.top_k.order import Count, Element, Key, Order, Position
 
 # A buffer's number, and the indices that don't choose the row.
@@ -62,7 +63,7 @@ class Interpreter:
         self.is_visiting = False
         # How many of the tests around the present statement could go either way.
         self.undecided = 0
-        self._stored = set(written(rows.body))
+        self._stored = stored_in(rows.body)
         self._rows, self._key, self._position = set(rows.variables), key, position
         self._names: dict[Var, list[Any]] = {}
         self._by_position: dict[int, bool] = {}

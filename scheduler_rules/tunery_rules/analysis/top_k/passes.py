@@ -8,9 +8,9 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tunery_core.ir import find, loads, rewrite, same, scalars, sequence, sources
+from tunery_core.ir import find, loads, rewrite, same, scalars, sequence, serial, sources, stored_in
 from tunery_core.nodes import Stmt, Var
-from tunery_rules.analysis.rows import Unrecognised, serial, written
+from tunery_rules.analysis.rows import Unrecognised
 from tunery_rules.analysis.top_k.interpreter import SPOILED, Cell, Cells, Interpreter
 from tunery_rules.analysis.top_k.order import Element, Key, Position, Ties, winner
 from tunery_rules.analysis.top_k.selection import MOST_PICKS, Keys, TopK
@@ -30,10 +30,10 @@ def by_passes(keys: Keys, greatest: bool, ties: Ties) -> TopK:
 
         def shortened(loop: Stmt) -> Stmt:
             if loop.loop_var in run.passes:
-                value = values[done[0]] if sources(keys.value).isdisjoint(written(keys.rows.body)) else None
+                value = values[done[0]] if sources(keys.value).isdisjoint(stored_in(keys.rows.body)) else None
                 once = keys.iteration(loop, value, positions[done[0]])
                 return sequence([once, tirx.BufferStore(done, done[0] + 1, [0])])
-            if loop.loop_var not in run.fills or not scratch.issuperset(written(loop)):
+            if loop.loop_var not in run.fills or not scratch.issuperset(stored_in(loop)):
                 return loop
             rank = tirx.Var("rank", "int32")
             return serial(rank, tirx.const(run.count), keys.iteration(loop, values[rank], positions[rank]))
@@ -51,7 +51,7 @@ class _Passes:
         self.machine.along_row = self._along_row
         self.count, self.passes, self.fills = 0, set[Var](), set[Var]()
         self._keys, self._ties = keys, ties
-        if sources(keys.value) & set(written(keys.rows.body)):
+        if sources(keys.value) & stored_in(keys.rows.body):
             load = keys.value
             axes = (
                 self.machine.axes(load.source, list(load.indices)) if isinstance(load, ir.TensorLoad) else []

@@ -9,11 +9,13 @@ from tunery_core.ir import (
     dtype_of,
     same,
     sequence,
+    serial,
     sources,
+    stored_in,
     substitute,
 )
 from tunery_core.nodes import Expr, Stmt, Var
-from tunery_rules.analysis.rows import Unrecognised, serial, steps_of, written
+from tunery_rules.analysis.rows import Unrecognised, steps_of
 from tunery_rules.analysis.top_k.interpreter import Interpreter
 from tunery_rules.analysis.top_k.order import Count, Element, Ties
 from tunery_rules.analysis.top_k.selection import MOST_PICKS, Keys, TopK
@@ -36,7 +38,7 @@ def by_ranks(keys: Keys, greatest: bool) -> TopK:
     ):
         raise Unrecognised("an element doesn't count along the row and then store itself")
     counter, count, stores = _limited(storing)
-    scratch, own, results = set(keys.rows.scratch), set(written(setting)), set(written(stores))
+    scratch, own, results = set(keys.rows.scratch), stored_in(setting), stored_in(stores)
     uses = [use for use in accesses(loop) if use.buffer in own]
     in_one_place = all(same(x.indices, y.indices) for x in uses for y in uses if x.buffer.same_as(y.buffer))
     by_rank = all(
@@ -45,9 +47,9 @@ def by_ranks(keys: Keys, greatest: bool) -> TopK:
     is_apart = own <= scratch and not (
         sources([setting, after]) & own or sources([loop, keys.value]) & results or own & results
     )
-    if not (in_one_place and by_rank and is_apart and set(written(counting)) == {counter.source} <= own):
+    if not (in_one_place and by_rank and is_apart and stored_in(counting) == {counter.source} <= own):
         raise Unrecognised("an element does more than store at the place of its rank")
-    if not sources(keys.value).isdisjoint(written(keys.rows.body)):
+    if not sources(keys.value).isdisjoint(stored_in(keys.rows.body)):
         raise Unrecognised("it changes what its keys are worked out from")
     machine = Interpreter(keys.rows, keys.value, keys.position, greatest)
     machine.place(loop.loop_var, element := Element("own", 0, kind="winner", position=0))

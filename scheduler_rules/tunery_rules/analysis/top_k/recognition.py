@@ -2,17 +2,17 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 
 import tvm_ffi
 from tvm import ir, tirx
 
 from tunery_core.evaluate import Undecidable
-from tunery_core.ir import accesses, dtype_of, find, loads, scalars, sources
+from tunery_core.ir import accesses, dtype_of, find, loads, scalars, sources, stored_in
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.analysis.operation import remembered
-from tunery_rules.analysis.rows import Rows, Unrecognised, rows_of, steps_of, written
+from tunery_rules.analysis.rows import Rows, Unrecognised, rows_of, steps_of
 from tunery_rules.analysis.top_k.first_element import with_whole_passes
 from tunery_rules.analysis.top_k.insertion import by_insertion
 from tunery_rules.analysis.top_k.interpreter import holds_all
@@ -61,7 +61,7 @@ def _keys(rows: Rows) -> Keys:
     first: dict[Var, bool] = {}
     for access in accesses(rows.body):
         first.setdefault(access.buffer, access.value is None)
-    inputs, stored = {buffer for buffer, is_read in first.items() if is_read}, set(written(rows.body))
+    inputs, stored = {buffer for buffer, is_read in first.items() if is_read}, stored_in(rows.body)
     names = {x.loop_var for x in find(rows.body, tirx.For)} | {x.var for x in find(rows.body, tirx.Bind)}
     for allowed, loop in itertools.product((inputs - stored, inputs), _outermost_first(rows.body)):
         for key in _formulas(loop, allowed, stored, names - {loop.loop_var}):
@@ -76,7 +76,7 @@ def _outermost_first(body: Stmt) -> list[Stmt]:
     return found
 
 
-def _formulas(loop: Stmt, inputs: set[Var], stored: set[Var], others: set[Var]) -> Iterator[Expr]:
+def _formulas(loop: Stmt, inputs: set[Var], stored: Set[Var], others: set[Var]) -> Iterator[Expr]:
     """The largest first, of those that depend on the inputs and this loop alone."""
     tests = [x.condition for x in find(loop.body, tirx.IfThenElse)]
     values = [x.value for x in find(loop.body, (tirx.BufferStore, tirx.Bind))]

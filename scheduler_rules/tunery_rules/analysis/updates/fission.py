@@ -2,17 +2,10 @@
 
 from tvm import ir, tirx
 
-from tunery_core.ir import find, scalars, sources, statements
+from tunery_core.ir import find, scalars, sources, statements, stored_in
 from tunery_core.nodes import Stmt, Var
-from tunery_rules.analysis.updates.loops import (
-    allocated_in,
-    bodies_of,
-    heads_of,
-    outer_loops,
-    stored_in,
-    with_bodies,
-    within,
-)
+from tunery_rules.analysis.loops import outer_loops, within
+from tunery_rules.analysis.updates.loops import allocated_in, bodies_of, heads_of, with_bodies
 from tunery_rules.analysis.updates.separation import is_independent, uses_of
 
 
@@ -31,7 +24,7 @@ def by_statement(nest: Stmt) -> list[Stmt]:
 
 def by_buffer(nest: Stmt) -> list[Stmt]:
     """A nest for each buffer that it writes, in an order that keeps the result; or none."""
-    written = list(dict.fromkeys(store.buffer for store in find(nest, tirx.BufferStore)))
+    written = stored_in(nest)
     if len(written) < 2 or allocated_in(nest):
         return []
     slices = {buffer: _slice(nest, buffer, set()) for buffer in written}

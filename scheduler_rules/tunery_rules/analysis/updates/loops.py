@@ -1,13 +1,11 @@
 """Respells a nest of plain loops so that each axis of what it writes has a loop of its own, at the top."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence, Set
 
 from tvm import ir, sym, tirx
 
 from tunery_core.ir import (
-    conjuncts,
     constant,
     dtype_of,
     find,
@@ -18,27 +16,27 @@ from tunery_core.ir import (
     same,
     scalars,
     sequence,
+    serial,
     sources,
     statements,
+    stored_in,
     substitute,
 )
 from tunery_core.nodes import Expr, Stmt, Var
+from tunery_rules.analysis.loops import (
+    defined_in,
+    is_fixed,
+    merged,
+    outer_loops,
+    with_inlined_names,
+    within,
+    without_spare_steps,
+)
 from tunery_rules.analysis.operation import distinct
-from tunery_rules.analysis.updates.polynomials import distance, term_of, without_casts
-from tunery_rules.analysis.updates.separation import defined_in, is_independent, uses_of
+from tunery_rules.analysis.polynomials import term_of, without_casts
+from tunery_rules.analysis.updates.separation import is_independent, uses_of
 
 _DIVISIONS = (tirx.FloorDiv, tirx.FloorMod)
-_MOST_INLINED_NODES = 200
-
-
-def serial(var: Var, extent: Expr, body: Stmt) -> Stmt:
-    return tirx.For(var, 0, extent, tirx.ForKind.SERIAL, body)
-
-
-def within(loops: Sequence[Stmt], body: Stmt) -> Stmt:
-    for loop in reversed(loops):
-        body = serial(loop.loop_var, loop.extent, body)
-    return body
 
 
 def clipped(extent: Expr) -> Expr:
@@ -51,21 +49,8 @@ def workspace(name: str, extents: Sequence[Expr], dtype: str) -> Var:
     return tirx.decl_buffer([tirx.max(extent, 1).astype("int64") for extent in extents] or [1], dtype, name)
 
 
-def stored_in(stmt: Stmt) -> set[Var]:
-    return {store.buffer for store in find(stmt, tirx.BufferStore)}
-
-
 def allocated_in(stmt: Stmt) -> set[Var]:
     return {allocation.buffer for allocation in find(stmt, tirx.AllocBuffer)}
-
-
-def outer_loops(nest: Stmt) -> tuple[list[Stmt], Stmt]:
-    """The loops at its top whose lengths sizes alone decide, and what is inside them."""
-    local, loops = defined_in(nest), []
-    while isinstance(nest, tirx.For) and _is_fixed(nest, local):
-        loops.append(nest)
-        nest = nest.body
-    return loops, nest
 
 
 def reshaped(nest: Stmt) -> Stmt:
@@ -73,18 +58,14 @@ def reshaped(nest: Stmt) -> Stmt:
     nest = with_inlined_names(rewrite(nest, tirx.SeqStmt, _with_named_scalars), _is_cheap)
     nest = rewrite(nest, (tirx.Add, tirx.Mul), _folded)
     local = defined_in(nest)
-    nest = rewrite(nest, tirx.For, lambda loop: _from_zero(loop) if _is_fixed(loop, local) else loop)
+    nest = rewrite(nest, tirx.For, lambda loop: _from_zero(loop) if is_fixed(loop, local) else loop)
     nest = _with_simple_quotients(nest)
     while (changed := _hoisted(nest)) is not None:
         nest = changed
-    for change in (_merged, _without_spare_steps, _split):
+    for change in (merged, without_spare_steps, _split):
         while (changed := change(nest)) is not None:
             nest = changed
     return _with_simple_quotients(nest)
-
-
-def _is_fixed(loop: Stmt, local: set[Var]) -> bool:
-    return not loads([loop.min, loop.extent]) and local.isdisjoint(scalars([loop.min, loop.extent]))
 
 
 def _from_zero(loop: Stmt) -> Stmt:
@@ -121,27 +102,10 @@ def _is_cheap(value: Expr) -> bool:
     return isinstance(value, ir.TensorLoad) or not is_float(dtype_of(value))
 
 
-def with_inlined_names(nest: Stmt, wanted: Callable[[Expr], bool]) -> Stmt:
-    """Without the names of those values that nothing in the nest changes."""
-    written, values, kept = stored_in(nest), dict[Var, Expr](), set[Var]()
-    for bind in find(nest, tirx.Bind):
-        value = substitute(bind.value, values)
-        fixed = written.isdisjoint(sources(value)) and kept.isdisjoint(scalars(value))
-        if wanted(value) and fixed and len(find(value, ir.Expr)) <= _MOST_INLINED_NODES:
-            values[bind.var] = value
-        else:
-            kept.add(bind.var)
-
-    def without_them(steps: Stmt) -> Stmt:
-        return sequence([s for s in statements(steps) if not (isinstance(s, tirx.Bind) and s.var in values)])
-
-    return substitute(rewrite(nest, tirx.SeqStmt, without_them), values)
-
-
 def _with_simple_quotients(nest: Stmt) -> Stmt:
     """TOPI's scatters work out a flat index, and divide it again."""
     analyzer, local = sym.Analyzer(), defined_in(nest)
-    fixed = [loop for loop in find(nest, tirx.For) if _is_fixed(loop, local)]
+    fixed = [loop for loop in find(nest, tirx.For) if is_fixed(loop, local)]
     for loop in fixed:
         analyzer.bind(loop.loop_var, ir.Range(0, max(2, constant(loop.extent) or 2**31 - 1)))
     variables = {loop.loop_var for loop in fixed}
@@ -160,7 +124,7 @@ def _with_simple_quotients(nest: Stmt) -> Stmt:
 def _hoisted(nest: Stmt) -> Stmt | None:
     """Inner loops of one length that hold every store become one outer loop."""
     (loops, body), local, written = outer_loops(nest), defined_in(nest), stored_in(nest)
-    inner = [loop for loop in reversed(find(body, tirx.For)) if _is_fixed(loop, local)]
+    inner = [loop for loop in reversed(find(body, tirx.For)) if is_fixed(loop, local)]
     for extent in distinct([loop.extent for loop in inner]):
         var, taken = tirx.Var("column", "int32"), list[Stmt]()
         if (rest := _without_loops(body, var, extent, written, taken)) is None:
@@ -175,7 +139,7 @@ def _hoisted(nest: Stmt) -> Stmt | None:
     return None
 
 
-def _without_loops(stmt: Stmt, var: Var, extent: Expr, written: set[Var], taken: list[Stmt]) -> Stmt | None:
+def _without_loops(stmt: Stmt, var: Var, extent: Expr, written: Set[Var], taken: list[Stmt]) -> Stmt | None:
     """None if something outside those loops writes, or reads what is written."""
     if isinstance(stmt, tirx.For) and is_constant(stmt.min, 0) and same(stmt.extent, extent):
         taken.append(stmt)
@@ -214,62 +178,6 @@ def with_bodies(stmt: Stmt, bodies: Sequence[Stmt]) -> Stmt:
     if isinstance(stmt, tirx.For):
         return tirx.For(stmt.loop_var, stmt.min, stmt.extent, tirx.ForKind.SERIAL, bodies[0])
     return sequence([part for body in bodies for part in statements(body)]) if bodies else stmt
-
-
-def _merged(nest: Stmt) -> Stmt | None:
-    """Two loops that are used only as `block * threads + thread` become one."""
-    loops, body = outer_loops(nest)
-    for at in range(len(loops) - 1):
-        outer, inner = loops[at : at + 2]
-        var, pair = tirx.Var(outer.loop_var.name, "int32"), {outer.loop_var, inner.loop_var}
-        rest = rewrite(body, tirx.Add, functools.partial(_in_one, var, outer.loop_var, inner))
-        if constant(inner.extent) and pair.isdisjoint(used := set(scalars(rest))) and var in used:
-            return within(loops[:at], serial(var, outer.extent * inner.extent, within(loops[at + 2 :], rest)))
-    return None
-
-
-def _in_one(var: Var, outer: Var, inner: Stmt, total: Expr) -> Expr:
-    """The sum in terms of `var`, if it is that. In a loop's ends, TVM's parser divides it term by term."""
-    if dtype_of(total) not in ("int32", "int64") or not (length := constant(inner.extent)):
-        return total
-    divisor = (constant(total.b.b) or 0) if isinstance(total.b, tirx.FloorDiv) else 0
-    for by in (1, *[divisor] * (divisor > 1 and length % divisor == 0)):
-        if distance(total, outer * (length // by) + inner.loop_var // by) == 0:
-            return (var // by).astype(dtype_of(total))
-    return total
-
-
-def _without_spare_steps(nest: Stmt) -> Stmt | None:
-    """A test `i < n` around everything becomes the end of the loop."""
-    (loops, body), local = outer_loops(nest), defined_in(nest)
-    if not isinstance(body, tirx.IfThenElse) or body.else_case is not None:
-        return None
-    for test in (tests := conjuncts(body.condition)):
-        if not isinstance(test, tirx.LT) or loads(test) or not local.isdisjoint(scalars(test.b)):
-            continue
-        for at, loop in enumerate(loops):
-            if without_casts(test.a).same_as(loop.loop_var):
-                end, reach = test.b.astype("int32"), loop.extent.astype(dtype_of(test.b))
-                if not _covers(loop.extent, end):
-                    end = tirx.max(tirx.min(reach, test.b), 0).astype("int32")
-                others = [other for other in tests if not other.same_as(test)]
-                rest = tirx.IfThenElse(tirx.all(*others), body.then_case, None) if others else body.then_case
-                return within(loops[:at], serial(loop.loop_var, end, within(loops[at + 1 :], rest)))
-    return None
-
-
-def _covers(extent: Expr, end: Expr) -> bool:
-    plain = (rewrite(side, tirx.Cast, _narrowed) for side in (extent, end))
-    return distance(extent, end) == 0 or bool(sym.Analyzer().can_prove(tirx.GE(*plain)))
-
-
-def _narrowed(cast: Expr) -> Expr:
-    """A cast of arithmetic, as arithmetic on casts."""
-    value = cast.value
-    if not isinstance(value, (tirx.Add, tirx.Sub, tirx.Mul, *_DIVISIONS)) or dtype_of(cast) != "int32":
-        return cast
-    sides = (side.astype("int32") for side in (value.a, value.b))
-    return type(value)(*(_narrowed(side) if isinstance(side, tirx.Cast) else side for side in sides))
 
 
 def _split(nest: Stmt) -> Stmt | None:

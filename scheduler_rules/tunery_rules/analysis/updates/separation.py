@@ -13,9 +13,10 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from tunery_core.ir import Access, accesses, constant, find, loads, same, scalars
+from tunery_core.ir import Access, accesses, constant, loads, same, scalars
 from tunery_core.nodes import Expr, Stmt, Var
-from tunery_rules.analysis.updates.polynomials import (
+from tunery_rules.analysis.loops import defined_in
+from tunery_rules.analysis.polynomials import (
     Factor,
     Term,
     difference,
@@ -35,11 +36,6 @@ class _Index:
     fixed: list[Term]
     # Each one's constant part, and how many values from 0 its other part takes, if that is known.
     varying: list[tuple[Term, Expr | None]]
-
-
-def defined_in(nest: Stmt) -> set[Var]:
-    """Its loops' variables and its names."""
-    return {x.loop_var if isinstance(x, tirx.For) else x.var for x in find(nest, (tirx.For, tirx.Bind))}
 
 
 def uses_of(nest: Stmt, private: Collection[Var]) -> dict[Var, list[Access]]:

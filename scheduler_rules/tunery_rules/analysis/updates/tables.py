@@ -6,11 +6,11 @@ from dataclasses import replace
 import tvm_ffi
 from tvm import ir, tirx
 
-from tunery_core.ir import constant, dtype_of, find, loads, replaced, scalars, sources
+from tunery_core.ir import constant, dtype_of, find, loads, replaced, scalars, sources, stored_in
 from tunery_core.nodes import Expr, Stmt, Var
+from tunery_rules.analysis.loops import defined_in, with_inlined_names
 from tunery_rules.analysis.operation import costly, distinct
-from tunery_rules.analysis.updates.loops import stored_in, with_inlined_names, workspace
-from tunery_rules.analysis.updates.separation import defined_in
+from tunery_rules.analysis.updates.loops import workspace
 from tunery_rules.analysis.updates.update import DIVISIONS, Update, count_of, is_inside
 
 # A table pays if each of its elements is used so often.

@@ -15,30 +15,25 @@ from tunery_core.ir import (
     dtype_of,
     find,
     loads,
+    relocated,
     rewrite,
     same,
     scalars,
     sequence,
     sources,
     statements,
+    stored_in,
     substitute,
     top_level,
 )
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.function import Analysis
+from tunery_rules.analysis.loops import defined_in, outer_loops, with_inlined_names, within
 from tunery_rules.analysis.operation import remembered
+from tunery_rules.analysis.polynomials import step_of
 from tunery_rules.analysis.updates.fission import by_buffer, by_statement
-from tunery_rules.analysis.updates.loops import (
-    allocated_in,
-    heads_of,
-    outer_loops,
-    reshaped,
-    stored_in,
-    with_inlined_names,
-    within,
-)
-from tunery_rules.analysis.updates.polynomials import step_of
-from tunery_rules.analysis.updates.separation import defined_in, is_independent, uses_of
+from tunery_rules.analysis.updates.loops import allocated_in, heads_of, reshaped
+from tunery_rules.analysis.updates.separation import is_independent, uses_of
 from tunery_rules.passes.compaction import plain_nests
 
 # What an estimate takes for the length of a loop that data decides.
@@ -209,7 +204,7 @@ def _update_of(nest: Stmt) -> Update | str:
 
 def _as_last_store(update: Update) -> Update | None:
     """Each way through its tests must store nothing, or all that any way does. It reads none of that."""
-    body, written = with_inlined_names(update.body, lambda _: True), stored_in(update.body)
+    body, written = with_inlined_names(update.body), stored_in(update.body)
     places = [[store.buffer, *store.indices] for store in find(body, tirx.BufferStore)]
 
     def stores(stmt: Stmt | None) -> Expr | None:
@@ -310,12 +305,8 @@ def _reallocated(allocation: Stmt, array: Var, cell: Var) -> Stmt:
 
 def redirected(body: Stmt, buffer: Var, array: Var, place: Expr | int = 0) -> Stmt:
     """With one element of the array for every element of the buffer."""
-
-    def stored(store: Stmt) -> Stmt:
-        return tirx.BufferStore(array, store.value, [place]) if store.buffer.same_as(buffer) else store
-
-    body = rewrite(body, ir.TensorLoad, lambda load: array[place] if load.source.same_as(buffer) else load)
-    return rewrite(body, tirx.BufferStore, stored)
+    at = tirx.const(place) if isinstance(place, int) else place
+    return relocated(body, lambda x, indices: (array, [at]) if x.same_as(buffer) else (x, indices))
 
 
 def _rounded(store: Stmt) -> Stmt:

@@ -18,12 +18,12 @@ from tunery_core.ir import (
     sequence,
     sources,
     statements,
+    stored_in,
     substitute,
 )
 from tunery_core.nodes import Expr, Stmt, Var
-from tunery_rules.analysis.updates.loops import stored_in
-from tunery_rules.analysis.updates.polynomials import distance, step_of
-from tunery_rules.analysis.updates.separation import defined_in
+from tunery_rules.analysis.loops import defined_in
+from tunery_rules.analysis.polynomials import distance, step_of
 from tunery_rules.analysis.updates.update import WIDEST_STEP
 from tunery_rules.writing.code import VECTOR_BYTES, Code, alignment, integer
 from tunery_rules.writing.columns import spread, with_arrays, with_own_names

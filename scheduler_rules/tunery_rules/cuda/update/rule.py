@@ -13,8 +13,8 @@ from tunery_core.ir import accesses, constant, find, itemsize, loads, same, scal
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.analysis.operation import costly, distinct
+from tunery_rules.analysis.polynomials import step_of, term_of
 from tunery_rules.analysis.updates.loops import allocated_in, workspace
-from tunery_rules.analysis.updates.polynomials import step_of, term_of
 from tunery_rules.analysis.updates.tables import with_tables
 from tunery_rules.analysis.updates.update import SEGMENT_STEPS, Update, count_of, updates_of
 from tunery_rules.cuda import cost

@@ -18,12 +18,13 @@ from tunery_core.ir import (
     scalars,
     sources,
     statements,
+    stored_in,
     substitute,
 )
 from tunery_core.nodes import Expr, Stmt, Var
+from tunery_rules.analysis.loops import defined_in
 from tunery_rules.analysis.operation import distinct
-from tunery_rules.analysis.updates.loops import allocated_in, stored_in
-from tunery_rules.analysis.updates.separation import defined_in
+from tunery_rules.analysis.updates.loops import allocated_in
 from tunery_rules.analysis.updates.update import Update, redirected, under
 from tunery_rules.writing.code import WARP, Code, ceil_div
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from tunery_core.ir import accesses, constant, dtype_of, scalars
 from tunery_core.nodes import Expr, Stmt
+from tunery_rules.analysis.polynomials import term_of
 from tunery_rules.analysis.updates.loops import clipped
-from tunery_rules.analysis.updates.polynomials import term_of
 from tunery_rules.analysis.updates.update import Update
 from tunery_rules.writing.code import Code, product, unravel
 

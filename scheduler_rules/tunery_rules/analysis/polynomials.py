@@ -117,6 +117,11 @@ def distance(a: Expr, b: Expr) -> int | None:
     return number_of(difference(terms_of(a), terms_of(b)))
 
 
+def are_equal(a: Expr, b: Expr) -> bool:
+    """As sums of products, which TVM's simplifier doesn't multiply out."""
+    return distance(a, b) == 0
+
+
 def step_of(index: Expr, var: Var) -> int | None:
     """How far a step of the variable moves the index, if that is a constant."""
     moved = [term for term in terms_of(index) if var in set(scalars(term.parts))]
