@@ -9,6 +9,7 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, s_tir, sym, tirx
 
+from tunery_core.errors import Error
 from tunery_core.nodes import Expr, Load, PrimFunc, Stmt, Var
 
 # A node, or a list of them.
@@ -66,7 +67,20 @@ def substitute(expr: Nodes, values: Mapping[Var, Expr]) -> Nodes:
 
 def rewrite(root: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     """Children first."""
-    return tvm_ffi.structural_map(root, (kind, change))
+    raised: list[Error] = []
+
+    def changed(node: Any) -> Any:
+        try:
+            return node if raised else change(node)
+        # On its way through TVM it would become a RuntimeError.
+        except Error as error:
+            raised.append(error)
+            return node
+
+    result = tvm_ffi.structural_map(root, (kind, changed))
+    if raised:
+        raise raised[0]
+    return result
 
 
 def rewritten(func: PrimFunc, kind: Any, change: Callable[[Any], Any]) -> PrimFunc:

@@ -1,5 +1,7 @@
 """Random programs of loops, conditions and scratch arrays. In integers, any order of a sum is exact."""
 
+import re
+
 from tests.support.samples import buffer, function
 
 SIDE = 4
@@ -16,6 +18,8 @@ def program(rng):
     lines += [f"for first in range({SIDE}):", "    row[first] = 0", "cell[0] = 0", "cell[1] = 0"]
     for _ in range(rng.choice([1, 1, 2])):
         lines += writer.loop([], [])
+    if not any(re.match(r" *[yw]\[", line) for line in lines):
+        lines += [f"for last in range({SIDE}):", "    w[last] = row[last] + cell[0]"]
     parameters = (buffer(name, (SIDE,) * _RANKS[name], "int32") for name in "xzyw")
     return function(", ".join(parameters), "\n".join(lines))
 
@@ -70,10 +74,11 @@ class _Writer:
             ]
         )
         start = [] if self._odd(0.15) else [self._value(loops, names)]
-        if self._odd(0.3) and len(update) == 1:
+        if self._odd(0.5) and len(update) == 1 and not names:
             spatial = [f"{var}_ = T.axis.spatial({SIDE}, {var})" for var in loops]
             init = ["with T.init():", f"    {total} = {start[0]}"] if start else []
-            inside = [*spatial, f"{k}_ = T.axis.reduce({SIDE}, {k})", *init, *update]
+            own = [re.sub(r"\b([ik]\d+)\b", r"\1_", line) for line in (*init, *update)]
+            inside = [*spatial, f"{k}_ = T.axis.reduce({SIDE}, {k})", *own]
             block = [f'with T.sblock("{self._name("b")}"):', *_indented(inside)]
             return [f"for {k} in range({SIDE}):", *_indented(block + self._extra([*loops, k], names))]
         body = update + self._extra([*loops, k], names)

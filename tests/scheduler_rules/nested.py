@@ -244,6 +244,58 @@ for both, k in T.grid(12, 70):
             y=(3, 4),
         ),
     ),
+    "experts that a sentinel skips": (
+        "reduction",
+        _of(
+            """
+for t in range(6):
+    if picks[t] < 25:
+        for i in range(40):
+            y[t, i] = T.float32(0)
+            for k in range(64):
+                y[t, i] += x[k] * w[picks[t], i, k]
+""",
+            x=(64,),
+            w=(25, 40, 64),
+            picks=((6,), "int32"),
+            y=(6, 40),
+        ),
+    ),
+    "a softmax in place, which is two groups": (
+        "general",
+        _of(
+            """
+for i in range(6):
+    top: T.float32 = x[i, 0]
+    total: T.float32 = T.float32(0)
+    for j in range(70):
+        top = T.max(top, x[i, j])
+    for j in range(70):
+        x[i, j] = T.exp(x[i, j] - top)
+        total += x[i, j]
+    for j in range(70):
+        x[i, j] /= total
+""",
+            x=(6, 70),
+        ),
+    ),
+    "a residual that is added in place, and normalised": (
+        "general",
+        _of(
+            """
+for i in range(6):
+    squares: T.float32 = T.float32(0)
+    for j in range(70):
+        residual[i, j] += x[i, j]
+        squares += residual[i, j] * residual[i, j]
+    for j in range(70):
+        y[i, j] = residual[i, j] * T.rsqrt(squares)
+""",
+            x=(6, 70),
+            residual=(6, 70),
+            y=(6, 70),
+        ),
+    ),
     "attention row by row": (
         "attention",
         _of(
@@ -301,6 +353,19 @@ for i in range(6):
 """,
         x=(6, 70),
         y=(6, 70),
+    ),
+    "scratch that the next row stores over": _of(
+        """
+row = T.sblock_alloc_buffer((6,))
+for i in range(6):
+    for j in range(6):
+        row[j] = x[i, j]
+    row[i] = x[i, 0] + T.float32(1)
+for j in range(6):
+    y[j] = row[j]
+""",
+        x=(6, 6),
+        y=(6,),
     ),
     "a swap": _of("for i in range(70):\n    held = x[i]\n    x[i] = y[i]\n    y[i] = held", x=(70,), y=(70,)),
     "a store that only its condition keeps in bounds": _of(

@@ -3,12 +3,12 @@
 A longer run: pytest tests/scheduler_rules/test_flattening.py --cases 200
 """
 
-import contextlib
 import random
 
 import numpy as np
 import pytest
 import tvm
+from tvm import s_tir
 
 from tests.scheduler_rules.loop_programs import program
 from tests.scheduler_rules.nested import AS_WRITTEN, FLAT
@@ -25,9 +25,9 @@ from tests.support.samples import (
     workload,
 )
 from tunery_backends.registry import compile_function
-from tunery_core.errors import BadInput, WrongResult
+from tunery_core.errors import WrongResult
 from tunery_core.gpus import catalogue_device
-from tunery_core.ir import same
+from tunery_core.ir import nest_of, top_level
 from tunery_core.script.parse import parse
 from tunery_rules import planning
 from tunery_rules.analysis.flattening import updates
@@ -68,7 +68,8 @@ def test_a_flattened_function_gets_a_specialised_rule_and_keeps_its_result(name,
             verifier.check(module, case)
     else:
         emulated.run_emulated(script, device, hint, arguments)
-    assert_close(arguments[-1], expected[-1])
+    for got, own in zip(arguments, expected, strict=True):
+        assert_close(got, own)
 
 
 @pytest.mark.every(3)
@@ -169,20 +170,23 @@ for i in range(64):
     assert_close(arguments[-1], expected[-1])
 
 
+def _outside_blocks(func):
+    return any(not isinstance(nest_of(nest)[1], s_tir.SBlockRealize) for nest in top_level(func))
+
+
 @pytest.mark.seeds(one_in=2)
 def test_random_loops_give_the_same_flattened(seed):
     rng, compared = random.Random(seed), 0
     while compared < 3:
-        with contextlib.suppress(BadInput):
-            analysis = analysis_of(script := program(rng))
-            if analysis.no_normal_form or same(analysis.func, analysis.as_written.func):
-                continue
-            print(script)
-            got, expected = arguments_for(analysis.func, seed=seed), arguments_for(analysis.func, seed=seed)
-            call(compile_function(analysis.func, CPU.target), got)
-            call(compile_function(analysis.as_written.func, CPU.target), expected)
-            np.testing.assert_equal(got, expected)
-            compared += 1
+        analysis = analysis_of(script := program(rng))
+        if _outside_blocks(analysis.func):
+            continue
+        print(script)
+        got, expected = arguments_for(analysis.func, seed=seed), arguments_for(analysis.func, seed=seed)
+        call(compile_function(analysis.func, CPU.target), got)
+        call(compile_function(analysis.as_written.func, CPU.target), expected)
+        np.testing.assert_equal(got, expected)
+        compared += 1
 
 
 def test_names_that_branch_keep_a_value_for_each_lane():
@@ -204,3 +208,21 @@ for i, k in T.grid(16, 5):
     expected = by_stock_tvm(script, arguments)
     call(compiled(analysis, specialised(analysis, CPU)), arguments)
     assert_close(arguments[-1], expected[-1])
+
+
+@pytest.mark.seeds(one_in=2)
+def test_random_loops_give_the_same_by_every_rule_that_takes_them(seed):
+    rng = random.Random(seed)
+    analysis, device = analysis_of(script := program(rng)), rng.choice([CPU, CPU, A100])
+    print(script)
+    expected = by_stock_tvm(script, arguments_for(analysis.func, seed=seed))
+    for hint in {
+        c.hint["rule"]: c.hint for c in reversed(planning.plan(analysis, device).candidates)
+    }.values():
+        print(hint)
+        got = arguments_for(analysis.func, seed=seed)
+        if device is CPU:
+            call(compiled(analysis, hint), got)
+        else:
+            emulated.run_emulated(script, device, hint, got)
+        np.testing.assert_equal(got, expected)

@@ -73,6 +73,8 @@ class Flow:
 
     def __init__(self, runs: Sequence[Run], outputs: Collection[Var]) -> None:
         self.steps: list[Step] = []
+        # Does a step store an element's old value, where the script stores nothing?
+        self.stores_unchanged = False
         # Stand-ins for what each output held at first.
         self.before = {buffer: tirx.decl_buffer(buffer.shape, buffer.dtype, "before") for buffer in outputs}
         self._runs = runs
@@ -141,15 +143,24 @@ class Flow:
             sides = []
             for side in (yes, no):
                 if (held := side.get(cell) or earlier.get(cell)) is None:
-                    # The condition may be all that keeps the place within the output.
                     if cell[0] in self.before and cell not in self._versions:
-                        raise NotFlat
+                        # The condition may be all that keeps the place within the output.
+                        if not self._walks_whole(cell[0], place):
+                            raise NotFlat
+                        self.stores_unchanged = True
                     held = place, self._read(cell, place, anywhere=True)
                 if not same(list(held[0]), list(place)):
                     raise NotFlat
                 sides.append(held[1])
             merged[cell] = place, tirx.if_then_else(condition, *sides)
         return merged
+
+    def _walks_whole(self, buffer: Var, place: Sequence[Expr]) -> bool:
+        extents = {loop.var: loop.extent for loop in self._run.loops}
+        return all(
+            isinstance(index, ir.Var) and index in extents and same(extents[index], length)
+            for index, length in zip(place, buffer.shape, strict=True)
+        )
 
     def _cell(self, buffer: Var, indices: Sequence[Expr]) -> Cell:
         return buffer, tuple(map(constant, indices)) if buffer in self._by_element else ()
@@ -169,18 +180,9 @@ class Flow:
                 pending[cell] = place, self._held(pending[cell][1], load.source.name)
             return pending[cell][1]
 
-        def caught(load: Expr) -> Expr:
-            try:
-                return loaded(load)
-            except NotFlat:
-                # An exception loses its type on its way through TVM.
-                unknown.append(load)
-                return load
-
-        unknown: list[Expr] = []
         # Names go in last, since the loads in their values have been followed already.
-        value = substitute(rewrite(expr, ir.TensorLoad, caught), named)
-        if unknown or len(find(value, ir.Expr)) > _MOST_NODES:
+        value = substitute(rewrite(expr, ir.TensorLoad, loaded), named)
+        if len(find(value, ir.Expr)) > _MOST_NODES:
             raise NotFlat
         return value
 
@@ -227,6 +229,12 @@ class Flow:
             return tirx.const(0, dtype_of(buffer)) if first is None else tirx.BufferLoad(first, list(place))
         if version.value is None or set(version.reduced) & set(self._run.loops):
             raise NotFlat
+        # A later iteration of a loop that has ended may have stored over it, by an earlier statement.
+        ended = set(version.loops) - set(self._run.loops) - set(version.reduced)
+        for run in self._runs:
+            others = [store.indices for store in run.stores if store.buffer.same_as(buffer)]
+            if not all(separates(x, version.place, own) for x in ended & set(run.loops) for own in others):
+                raise NotFlat
         return substitute(version.value, self._mapping(buffer, version, place, self._run.loops, anywhere))
 
     def _mapping(
@@ -330,10 +338,9 @@ class Flow:
         totals, starts, results = list[Expr](), list[Expr](), list[Expr]()
         for (buffer, _), own, value in zip(cells, held, values, strict=True):
             # A sum onto what the output held is made apart, and added to that in place.
-            apart = bool(sources(own.start) & set(self.before.values()))
-            if apart and not (len(held) == 1 and _only_adds(value, own.var)):
-                raise NotFlat
-            final = self._last.get(buffer) is self._run and not apart
+            in_place = self.before.get(buffer) in sources(own.start)
+            apart = in_place and len(held) == 1 and _only_adds(value, own.var)
+            final = self._last.get(buffer) is self._run and not in_place
             scratch = _element(buffer.name, dtype_of(buffer), spatial)
             totals.append(tirx.BufferLoad(buffer, list(own.place)) if final else scratch)
             starts.append(tirx.const(0, dtype_of(buffer)) if apart else own.start)

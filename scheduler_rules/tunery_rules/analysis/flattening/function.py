@@ -3,9 +3,8 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
-from tvm import ir, s_tir, tirx
+from tvm import s_tir, tirx
 
 from tunery_core.extremes import with_nan_in_argmaxes
 from tunery_core.ir import (
@@ -14,9 +13,9 @@ from tunery_core.ir import (
     find,
     intermediates,
     loads,
-    rewrite,
     same,
     sources,
+    stored_in,
     substitute,
     top_level,
     touched,
@@ -50,13 +49,9 @@ def flattened(func: PrimFunc, sizes: Mapping[Var, int]) -> PrimFunc:
     return with_root(func, flat, [buffer for buffer in (*declared, *flattener.scratch) if buffer in used])
 
 
-def _stored(nests: Stmt | Sequence[Stmt]) -> set[Var]:
-    return {store.buffer for store in find(nests, tirx.BufferStore)}
-
-
 def _spans(nests: Sequence[Stmt]) -> Iterator[Sequence[Stmt]]:
     """Each reaches from a buffer's first writer to its last."""
-    stored = [_stored(nest) for nest in nests]
+    stored = [stored_in(nest) for nest in nests]
     last = {buffer: position for position, own in enumerate(stored) for buffer in own}
     first = end = 0
     for position, own in enumerate(stored):
@@ -89,20 +84,26 @@ class _Flattener:
 
     def _flat(self, span: Sequence[Stmt]) -> list[Stmt]:
         inside = Counter(buffer for nest in span for buffer in touched(nest))
-        outputs = {x for x in _stored(span) if x in self._params or self._users[x] > inside[x]}
+        outputs = {x for x in stored_in(span) if x in self._params or self._users[x] > inside[x]}
         runs = runs_of(with_nan_in_argmaxes(list(span)))
         # A loop that may be empty leaves in place what a later one would overwrite, and a block's start out.
         if not all(self._is_never_empty(loop.extent) for run in runs for loop in run.loops):
             raise NotFlat
         flow = Flow(runs, outputs)
-        steps = [_in_place(step, flow.before) for step in _needed(flow.steps, outputs)]
+        steps = list(_in_place(_needed(flow.steps, outputs), flow.before))
         freed = {str(block.name_hint) for block in find(span, s_tir.SBlock)}
         blocks, names = self._block_names - freed, set(self._buffer_names)
         made = dict.fromkeys(w.buffer for step in steps for w in step.writes if w.buffer not in outputs)
         scratch = {x: tirx.decl_buffer(x.shape, x.dtype, _new_name(x.name, names)) for x in made}
-        nests = [substitute(self._nest(step, _new_name(step.name, blocks)), scratch) for step in steps]
+        real = scratch | {first: output for output, first in flow.before.items()}
+        nests = [substitute(self._nest(step, _new_name(step.name, blocks)), real) for step in steps]
         # What was no block keeps its own way with a NaN, and must not be mended as an argmax.
-        if not (nests and self._is_flat(nests) and same(with_nan_in_argmaxes(nests), nests)):
+        if not (
+            nests and all(self._is_flat([x]) for x in nests) and same(with_nan_in_argmaxes(nests), nests)
+        ):
+            raise NotFlat
+        # The rules for updates do these in one pass, but have no way with a reduction.
+        if (flow.stores_unchanged or not self._is_flat(nests)) and not any(step.reduced for step in steps):
             raise NotFlat
         for operation in (operation_of(nest, self._sizes) for nest in nests):
             if operation.reduced and reducer_of(operation) is None:
@@ -142,15 +143,14 @@ def _needed(steps: Sequence[Step], outputs: set[Var]) -> list[Step]:
     return kept[::-1]
 
 
-def _in_place(step: Step, before: Mapping[Var, Var]) -> Step:
-    """What an output held at first is left only for the step that overwrites that very element."""
-    if not (early := [load for load in loads(_formulas(step)) if load.source in set(before.values())]):
-        return step
-    write = step.writes[0]
-    if step.reduced or write.buffer not in before:
-        raise NotFlat
-    if not all(same(load, tirx.BufferLoad(before[write.buffer], write.indices)) for load in early):
-        raise NotFlat
-    own, first = tirx.BufferLoad(write.buffer, write.indices), before[write.buffer]
-    value = rewrite(write.value, ir.TensorLoad, lambda load: own if load.source.same_as(first) else load)
-    return replace(step, writes=(replace(write, value=value),))
+def _in_place(steps: Sequence[Step], before: Mapping[Var, Var]) -> Iterator[Step]:
+    """What an output held at first is there until its step, which may read only what it stores over."""
+    overwritten: set[Var | None] = set()
+    for step in steps:
+        own = {before.get(write.buffer): list(write.indices) for write in step.writes}
+        for load in loads(_formulas(step)):
+            clashes = load.source in own and (step.reduced or not same(list(load.indices), own[load.source]))
+            if clashes or load.source in overwritten:
+                raise NotFlat
+        overwritten |= own.keys()
+        yield step

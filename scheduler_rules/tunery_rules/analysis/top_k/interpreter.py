@@ -109,6 +109,8 @@ class Interpreter:
     def read(self, cell: Cell) -> Any:
         if (value := self.cells.get(cell, _ABSENT)) is _ABSENT:
             value = self.filled.get(cell[0])
+            if value is Key and not isinstance(cell[1][0], Position):
+                raise Unrecognised(f"{self.buffers[cell[0]].name} is read at a fixed place")
             return Key(cell[1][0].element) if value is Key else value
         if value is SPOILED and not self.is_visiting:
             raise Unrecognised(f"what {self.buffers[cell[0]].name} holds depends on more than the top k")
