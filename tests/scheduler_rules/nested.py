@@ -367,6 +367,16 @@ for j in range(6):
         x=(6, 6),
         y=(6,),
     ),
+    "a step that reads what it may just have stored": _of(
+        """
+for i in range(1, 6):
+    y[i] = y[i - 1] + x[i]
+    z[i] = y[5 - i]
+""",
+        x=(6,),
+        y=(6,),
+        z=(6,),
+    ),
     "a swap": _of("for i in range(70):\n    held = x[i]\n    x[i] = y[i]\n    y[i] = held", x=(70,), y=(70,)),
     "a store that only its condition keeps in bounds": _of(
         "for i in range(72):\n    if i < 70:\n        y[i] = x[i]", x=(70,), y=(70,)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tvm import ir, sym, tirx
 
+from tunery_core.errors import Error
 from tunery_core.evaluate import Undecidable, size_of
 from tunery_core.extremes import with_nan_in_argmaxes
 from tunery_core.ir import (
@@ -36,7 +37,7 @@ from tunery_rules.passes.compaction import without_blocks
 _MOST_NESTS = 6
 
 
-class Unrecognised(Exception):
+class Unrecognised(Error):
     """The code is not of the pattern. The message says why."""
 
 
