@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from tunery.backend import Backend
 from tunery_core.errors import Error
-from tunery_core.wire import ExplainRequest, Job, JobRequest, Question
+from tunery_core.wire import ExplainRequest, Job, JobRequest
 
 
 def fallback_notice(backend: Backend, request: JobRequest, job: Job) -> str | None:
@@ -14,8 +14,7 @@ def fallback_notice(backend: Backend, request: JobRequest, job: Job) -> str | No
         return None
     # The result stands without it.
     with contextlib.suppress(Error):
-        question = {field: getattr(request, field) for field in Question.model_fields}
-        explained = backend.explain(ExplainRequest(script=request.script, **question))
+        explained = backend.explain(ExplainRequest(script=request.script, **request.question()))
         if all(candidate.hint["rule"] == job.best.rule for candidate in explained.hints):
             rules = defaultdict(list)
             for rule, reason in explained.not_applicable.items():

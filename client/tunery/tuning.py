@@ -17,7 +17,7 @@ from tunery.shipping.folder import check_folder
 from tunery.subjects import Subject, subjects_in
 from tunery_core.errors import BadInput, Error
 from tunery_core.settings import load_settings
-from tunery_core.wire import ExplainRequest, Explanation, Job, JobRequest, LookupRequest, Question, Result
+from tunery_core.wire import ExplainRequest, Explanation, Job, JobRequest, LookupRequest, Result
 
 Answer = TypeVar("Answer")
 
@@ -97,7 +97,7 @@ def best(
     """Look up the best known schedule of each function. Never tunes."""
 
     def look_up(request: JobRequest) -> tuple[JobRequest, Result | None]:
-        (result,) = default_backend().lookup(LookupRequest(scripts=[request.script], **_question(request)))
+        (result,) = default_backend().lookup(LookupRequest(scripts=[request.script], **request.question()))
         return request, result
 
     subjects = subjects_in([file], function, shape)
@@ -134,7 +134,7 @@ def explain(
     """Show each function's pattern and ranked hints. Builds nothing."""
 
     def ask(request: JobRequest) -> tuple[JobRequest, Explanation]:
-        return request, default_backend().explain(ExplainRequest(script=request.script, **_question(request)))
+        return request, default_backend().explain(ExplainRequest(script=request.script, **request.question()))
 
     subjects = subjects_in([file], function, shape)
     accepted = _ask_each(subjects, {"target": target, "emulate": emulate, "pack": pack}, ask, keep_going)
@@ -219,10 +219,6 @@ def _arrays(path: Path | None) -> dict[str, Any] | None:
     from tunery_core.arrays import read_arrays
 
     return read_arrays(path)
-
-
-def _question(request: JobRequest) -> dict[str, Any]:
-    return {field: getattr(request, field) for field in Question.model_fields}
 
 
 def _json(text: str) -> Any:

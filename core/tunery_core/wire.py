@@ -64,6 +64,10 @@ class Question(Input):
     emulate: bool = False
     pack: bool = False
 
+    def question(self) -> Json:
+        """These fields alone, for another kind of request about the same."""
+        return {field: getattr(self, field) for field in Question.model_fields}
+
 
 class ExplainRequest(Question):
     script: str

@@ -24,7 +24,7 @@ from tunery_core.ir import (
 )
 from tunery_core.nodes import Expr, Stmt, Var
 from tunery_rules.analysis.flattening.loops import Loop, NotFlat, Run, separates
-from tunery_rules.analysis.flattening.updates import as_reductions
+from tunery_rules.analysis.flattening.updates import as_reductions, only_adds
 from tunery_rules.analysis.operation import Write, costly
 
 # An index or a condition of up to this many nodes is written out where it is used.
@@ -339,7 +339,7 @@ class Flow:
         for (buffer, _), own, value in zip(cells, held, values, strict=True):
             # A sum onto what the output held is made apart, and added to that in place.
             in_place = self.before.get(buffer) in sources(own.start)
-            apart = in_place and len(held) == 1 and _only_adds(value, own.var)
+            apart = in_place and len(held) == 1 and only_adds(own.var, value)
             final = self._last.get(buffer) is self._run and not in_place
             scratch = _element(buffer.name, dtype_of(buffer), spatial)
             totals.append(tirx.BufferLoad(buffer, list(own.place)) if final else scratch)
@@ -353,13 +353,6 @@ class Flow:
         self.steps.append(Step(self._run.name, spatial, reduced, writes))
         for cell, own, result in zip(cells, held, results, strict=True):
             self._store(cell, _Version(self._run.loops, own.place, result, reduced))
-
-
-def _only_adds(value: Expr, total: Var) -> bool:
-    if not isinstance(value, tirx.Add | tirx.Sub):
-        return False
-    orders = [(value.a, value.b), *([(value.b, value.a)] if isinstance(value, tirx.Add) else [])]
-    return any(own.same_as(total) and total not in set(scalars(term)) for own, term in orders)
 
 
 def _shared(one: Sequence[Loop], other: Sequence[Loop]) -> int:

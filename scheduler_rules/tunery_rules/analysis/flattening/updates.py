@@ -52,6 +52,10 @@ def _combined(total: Var, value: Expr) -> Expr:
     return value if any(term is None for term in terms) else kind(total, tirx.if_then_else(choice[0], *terms))
 
 
+def only_adds(total: Var, value: Expr) -> bool:
+    return isinstance(value, tirx.Add | tirx.Sub) and _term(total, value) is not None
+
+
 def _term(total: Var, value: Expr) -> Expr | None:
     orders = [(value.a, value.b), *([] if isinstance(value, tirx.Sub) else [(value.b, value.a)])]
     return next((term for own, term in orders if own.same_as(total) and _is_free_of(total, term)), None)
