@@ -34,6 +34,11 @@ class Kernel:
     problem: str | None = None
     # The same with its weights as `layout_free_buffers`, if it has any to pack. That is another workload.
     packable: str | None = None
+    # Which of the model's tuned shapes it is for. A function has a Kernel at each, or one alone if its
+    # sizes are the same at all.
+    point: int = 0
+    # A rough guess at one call's seconds, on any scale that the model's kernels share.
+    work: float | None = None
 
     @property
     def name(self) -> str:

@@ -14,14 +14,15 @@ class KernelReport:
     functions: tuple[str, ...]
     output: str
     calls: int
-    # Of the time of all kernels that have a result: by estimate, where nothing was timed.
+    # Of the time of all kernels that have a result: by estimate, where nothing was timed. With
+    # several tuned shapes it is the mean over them.
     share: float | None
     result: Result | None
     problem: str | None
     # Its last job, and the trials that this call's jobs made. A lookup has neither.
     job: Job | None
     trials: int
-    # With `lower=False`: all that it picks among when it runs. `result` is the one for the largest sizes.
+    # All that it picks among when it runs. `result` is the one for the largest sizes.
     results: tuple[Result, ...] = ()
 
     @property

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tunery.models.report import KernelReport, ModelReport
 from tunery.result import Result
@@ -21,6 +21,10 @@ class Tally:
         self.problems = {kernel: kernel.problem for kernel in kernels if kernel.problem}
         self._jobs: dict[Kernel, wire.Job] = {}
         self._trials: Counter[Kernel] = Counter()
+        self._points = sorted({kernel.point for kernel in kernels})
+        self._functions: dict[tuple[str, ...], list[Kernel]] = {}
+        for kernel in kernels:
+            self._functions.setdefault(kernel.functions, []).append(kernel)
 
     def add_result(self, kernel: Kernel, result: wire.Result) -> None:
         if result.verified_on is None:
@@ -63,24 +67,49 @@ class Tally:
         return {name for kernel in self.results for name in kernel.functions}
 
     def shares(self) -> dict[Kernel, float]:
-        times = {k: k.calls * (r.latency_ms or r.estimated_ms or 0) for k, r in self.results.items()}
-        total = sum(times.values())
-        return {kernel: time / total if total else 0 for kernel, time in times.items()}
+        """Of the time at its own point. For a kernel that is the same at all points, the largest."""
+        return {kernel: max(shares) for kernel, shares in self._by_point(self._times()).items()}
+
+    def guessed_shares(self) -> dict[Kernel, float]:
+        """The same before anything is timed, for the kernels whose work is known."""
+        work = {k: k.work for k in self.kernels if k.work is not None and not k.problem}
+        return {kernel: max(shares) for kernel, shares in self._by_point(work).items()}
+
+    def _times(self) -> dict[Kernel, float]:
+        return {k: r.latency_ms or r.estimated_ms or 0 for k, r in self.results.items()}
+
+    def _by_point(self, each: Mapping[Kernel, float]) -> dict[Kernel, list[float]]:
+        """From one call's time to the kernel's share at each point where it runs."""
+        shares: dict[Kernel, list[float]] = {kernel: [] for kernel in each}
+        for point in self._points:
+            here = [k for k in each if k.point == point or len(self._functions[k.functions]) == 1]
+            total = sum(kernel.calls * each[kernel] for kernel in here)
+            for kernel in here:
+                shares[kernel].append(kernel.calls * each[kernel] / total if total else 0)
+        return shares
 
     def report(self) -> ModelReport:
-        shares = self.shares()
+        shares = self._by_point(self._times())
 
-        def row(kernel: Kernel) -> KernelReport:
-            result = self.results.get(kernel)
+        def row(kernels: Sequence[Kernel]) -> KernelReport:
+            tuned = sorted((k for k in kernels if k in self.results), key=_size)
+            found = {self.results[kernel].id: self.results[kernel] for kernel in tuned}
+            results, last = tuple(map(Result.of, found.values())), (tuned or kernels)[-1]
             return KernelReport(
-                functions=kernel.functions,
-                output=kernel.output,
-                calls=kernel.calls,
-                share=shares.get(kernel),
-                result=Result.of(result) if result else None,
-                problem=None if result else self.problems[kernel],
-                job=self._jobs.get(kernel),
-                trials=self._trials[kernel],
+                functions=last.functions,
+                output=last.output,
+                calls=last.calls,
+                share=sum(sum(shares[k]) for k in tuned) / len(self._points) if tuned else None,
+                result=results[-1] if results else None,
+                problem=None if results else self.problems[last],
+                job=self._jobs.get(last),
+                trials=sum(self._trials[kernel] for kernel in kernels),
+                results=results,
             )
 
-        return ModelReport(tuple(map(row, sorted(self.kernels, key=lambda k: -shares.get(k, -1)))))
+        rows = map(row, self._functions.values())
+        return ModelReport(tuple(sorted(rows, key=lambda row: 1 if row.share is None else -row.share)))
+
+
+def _size(kernel: Kernel) -> int:
+    return math.prod((kernel.shape or {}).values())

@@ -1,7 +1,7 @@
 """The two ways to schedule a model: by tuning, and by lookup alone. Both compare it with its source."""
 
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,17 +10,16 @@ import tvm_ffi
 
 from tunery.backend import Backend
 from tunery.models.report import ModelReport
-from tunery.models.search import search
+from tunery.models.search import look_up, search
 from tunery.models.tally import Tally
 from tunery.scripts import ONNX_ADVICE, is_onnx
 from tunery_backends.registry import backend_of
-from tunery_core import limits
 from tunery_core.errors import BadInput, NotFound, TuningFailed
-from tunery_core.wire import JobRequest, Json, LookupRequest, Question, Result
+from tunery_core.wire import JobRequest, Json, Question
 from tunery_models.checking.check import Check, lower_source
 from tunery_models.checking.inputs import given_inputs
 from tunery_models.graph import Module, relax_functions
-from tunery_models.kernels import Kernel, kernels_of
+from tunery_models.kernels import kernels_of
 from tunery_models.lowering import fused, fusions
 from tunery_models.relax_source import RelaxSource, entries
 from tunery_models.scheduled import with_schedules
@@ -103,7 +102,7 @@ def lookup_pass(backend: Backend, question: Question, report: Reporter, inputs: 
         except NotFound:
             target = None
         model = CheckedModel(
-            mod, question.shape, inputs, lambda tally: _look_up(backend, tally, question), _packs(target)
+            mod, question.shape, inputs, lambda tally: look_up(backend, tally, question), _packs(target)
         )
         scheduled = model.scheduled(target)
         report(model.report())
@@ -141,24 +140,3 @@ def _sources(model: Any) -> list[Source]:
 def _packs(target: Json | None) -> bool:
     """The packers run here, as the model is built."""
     return target is not None and backend_of(target).on_host
-
-
-def _look_up(backend: Backend, tally: Tally, question: Question) -> None:
-    kernels = [kernel for kernel in tally.kernels if not kernel.problem]
-    tally.problems |= dict.fromkeys(kernels, "it has no result for this target yet; `tune_module` finds one")
-    packable = {kernel: kernel.packable for kernel in kernels if kernel.packable}
-    for scripts, pack in (packable, True), ({kernel: kernel.script for kernel in kernels}, False):
-        for kernel, result in _stored(backend, scripts, question.model_copy(update={"pack": pack})):
-            tally.add_if_faster(kernel, result)
-
-
-def _stored(
-    backend: Backend, scripts: Mapping[Kernel, str], question: Question
-) -> Iterator[tuple[Kernel, Result]]:
-    kernels = list(scripts)
-    for start in range(0, len(kernels), limits.LOOKUP_SCRIPTS):
-        some = kernels[start : start + limits.LOOKUP_SCRIPTS]
-        shape = {name: size for kernel in some for name, size in (kernel.shape or {}).items()}
-        fields = {**dict(question), "shape": shape, "scripts": [scripts[kernel] for kernel in some]}
-        results = backend.lookup(LookupRequest.checked(fields))
-        yield from ((kernel, result) for kernel, result in zip(some, results, strict=True) if result)

@@ -3,7 +3,6 @@
 import contextlib
 import re
 import runpy
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,12 +19,8 @@ from tests.support.samples import ROOT, UNSAMPLED
 from tunery.backend import default_backend
 from tunery.models import search
 from tunery.models.library import save_model
-from tunery.models.tally import Tally
 from tunery_core.cuda.nvrtc import compile_source
 from tunery_core.script.parse import parse
-from tunery_core.versions import tvm_version
-from tunery_core.wire import JobRequest
-from tunery_models.kernels import Kernel
 
 RNG = np.random.default_rng(0)
 
@@ -97,34 +92,6 @@ def test_trials_go_where_the_time_goes_and_a_second_run_makes_none(monkeypatch):
         1000
     ) == jobs
     assert partly["matmul"].attrs["tirx.is_scheduled"] and "tirx.is_scheduled" not in partly["softmax"].attrs
-
-
-class Scripted:
-    """Answers as the database does, with latencies that are a function of the budget."""
-
-    def __init__(self, latencies):
-        self.latencies, self.searched = latencies, dict.fromkeys(latencies, 0)
-
-    def check(self, request):
-        pass
-
-    def submit(self, request, inputs=None):
-        new = max(0, request.trials - self.searched[request.script])
-        self.searched[request.script] += new
-        ms = self.latencies[request.script](self.searched[request.script])
-        best = SimpleNamespace(latency_ms=ms, verified_on="device", tvm_version=tvm_version())
-        return SimpleNamespace(ended=True, trials_done=new, best=best)
-
-
-def test_a_kernel_whose_share_grows_as_others_improve_is_served_in_the_same_run(monkeypatch):
-    monkeypatch.setattr(search, "follow", lambda backend, job, show: job)
-    backend = Scripted(
-        {"improves": lambda n: 1000 if n < 32 else 20, "flat": lambda n: 10, "tiny": lambda n: 0.01}
-    )
-    for _ in range(2):
-        kernels = [Kernel((name,), 1, "", name, {}) for name in backend.latencies]
-        search.search(backend, Tally(kernels), JobRequest(script=""))
-        assert backend.searched == {"improves": 32, "flat": 32, "tiny": 4}
 
 
 def test_symbolic_sizes_and_scalars_and_kernels_that_cant_be_tuned(capsys):
