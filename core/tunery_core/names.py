@@ -11,7 +11,7 @@ from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 _MOST_COPIED_NODES = 1024
 
 
-def with_large_names_held(func: PrimFunc) -> PrimFunc:
+def with_large_names_held(func: PrimFunc, scope: str = "local") -> PrimFunc:
     """TVM writes a name's value out at each use, so a chain of names would double with every link.
 
     A name that branches within a vector is held too: TVM would give every lane the last one's value.
@@ -30,16 +30,16 @@ def with_large_names_held(func: PrimFunc) -> PrimFunc:
             large.add(bind.var)
         else:
             sizes[bind.var] = size
-    return func.with_body(held(func.body, large)) if large else func
+    return func.with_body(held(func.body, large, scope)) if large else func
 
 
-def held(body: Stmt, names: Collection[Var]) -> Stmt:
+def held(body: Stmt, names: Collection[Var], scope: str = "local") -> Stmt:
     """Each of them gets an array, with an element for each lane of the vector that it is in."""
     cells: dict[Var, Expr] = {}
 
     def holding(stmt: Stmt, lanes: Expr | int, lane: Expr | int) -> Stmt:
         own = [bind.var for bind in find(stmt, tirx.Bind) if bind.var in names]
-        arrays = {var: tirx.decl_buffer([lanes], dtype_of(var), var.name, scope="local") for var in own}
+        arrays = {var: tirx.decl_buffer([lanes], dtype_of(var), var.name, scope=scope) for var in own}
         cells.update({var: tirx.BufferLoad(array, [lane]) for var, array in arrays.items()})
         stored = rewrite(
             stmt,

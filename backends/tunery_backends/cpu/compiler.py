@@ -9,7 +9,7 @@ from tvm.target import codegen
 
 from tunery_backends.cpu.runner import Prepacked
 from tunery_core.bounds.checks import with_index_checks
-from tunery_core.cpu.arithmetic import with_true_arithmetic, without_bfloat16_names
+from tunery_core.cpu.arithmetic import STACK, with_true_arithmetic, without_bfloat16_names
 from tunery_core.cpu.wrapping import with_wrapping_loops_scalar
 from tunery_core.devices import Device, target_for
 from tunery_core.ir import call_name, dtype_of, find, numpy_dtype, substitute
@@ -55,7 +55,8 @@ def for_cpu(func: PrimFunc) -> PrimFunc:
 
 def mended_for_cpu(func: PrimFunc) -> PrimFunc:
     """The same function, respelled where TVM or LLVM would miscompile it."""
-    return with_wrapping_loops_scalar(with_large_names_held(with_true_arithmetic(with_safe_quotients(func))))
+    func = with_true_arithmetic(with_safe_quotients(func))
+    return with_wrapping_loops_scalar(with_large_names_held(func, STACK))
 
 
 def stock_tvm_miscompiles(func: PrimFunc) -> bool:

@@ -2,7 +2,7 @@
 
 import ml_dtypes
 import numpy as np
-from tvm import ir, sym, tirx
+from tvm import ir, s_tir, sym, tirx
 
 from tunery_core.bounds.integers import COMPARISONS
 from tunery_core.extremes import is_nan, is_number, with_maxima, with_nan_in_argmaxes, with_nan_in_comparisons
@@ -10,9 +10,11 @@ from tunery_core.float8 import with_float8_as_bytes
 from tunery_core.halves import HALVES, in_float32, remainder_in_float32
 from tunery_core.ir import accesses, call_name, dtype_of, find, rewrite, scalars
 from tunery_core.names import held
-from tunery_core.nodes import Expr, PrimFunc, Stmt
+from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 from tunery_core.script.allowlist import MATH
 
+# The one scope whose small arrays TVM puts on the stack, from where LLVM takes them into registers.
+STACK = "global"
 _FROM_LIBM = (
     # TVM spells these out by `exp`, `log`, `sin` and `cos`, which loses digits: its tanh(1e-8) is 0.
     *("tanh", "atanh", "exp10", "tan"),
@@ -20,6 +22,7 @@ _FROM_LIBM = (
     *("sinh", "cosh", "asinh", "acosh", "asin", "acos", "atan", "log1p", "erf", "atan2", "hypot", "copysign"),
 )
 _EXACT_IN_HALVES = ("fabs", "if_then_else", "isnan")
+_BY_LANE = ("call_pure_extern", "clz", "if_then_else")
 # A larger operand is not written out again, or nested maxima would grow without bound.
 _REPEATED_NODES = 64
 
@@ -32,6 +35,8 @@ def with_true_arithmetic(func: PrimFunc) -> PrimFunc:
     body = rewrite(rewrite(body, tirx.Mod, remainder_in_float32), (tirx.Add, tirx.Sub, tirx.Mul), _wrapping)
     body = without_bfloat16_names(rewrite(rewrite(body, COMPARISONS, _of_numbers), tirx.Cast, _cast))
     body = rewrite(body, tirx.For, _without_bfloat16_broadcasts)
+    if names := {name for loop in find(body, tirx.For) for name in _names_taken_apart(loop)}:
+        body = held(body, names, STACK)
     return func if body.same_as(func.body) else func.with_body(body)
 
 
@@ -91,6 +96,9 @@ def _call(call: Expr) -> Expr:
     # This is what TVM makes of it, but only after it has given up on vectorizing the loop.
     if name == "rsqrt":
         return tirx.const(1, dtype) / tirx.sqrt(call.args[0])
+    # To TVM they are one function, of which it vectorizes only this spelling.
+    if name == "nearbyint":
+        return tirx.call_intrin(dtype, "tirx.round", *call.args)
     if name in _FROM_LIBM:
         return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *call.args)
     return call
@@ -175,6 +183,27 @@ def _without_bfloat16_broadcasts(loop: Stmt) -> Stmt:
     )
 
 
+def _names_taken_apart(loop: Stmt) -> set[Var]:
+    """All of a vector's names, if TVM runs any of its statements lane by lane.
+
+    There it would leave a name that is used undefined, and give one that is bound the last lane's value.
+    """
+    if loop.kind != tirx.ForKind.VECTORIZED or not (binds := find(loop.body, tirx.Bind)):
+        return set()
+    own = {bind.var for bind in binds}
+    varying = {loop.loop_var, *own}
+    for realize in reversed(find(loop.body, s_tir.SBlockRealize)):
+        bindings = zip(realize.block.iter_vars, realize.iter_values, strict=True)
+        varying.update([axis.var for axis, value in bindings if varying.intersection(scalars(value))])
+
+    def takes_apart(call: Expr) -> bool:
+        name = call_name(call)
+        deciding = call.args[0] if name == "if_then_else" else call
+        return name in _BY_LANE and not varying.isdisjoint(scalars(deciding))
+
+    return own if any(map(takes_apart, find(loop.body, ir.Call))) else set()
+
+
 def without_bfloat16_names(body: Stmt) -> Stmt:
     """TVM miscompiles a named value that involves bfloat16."""
 
@@ -184,4 +213,4 @@ def without_bfloat16_names(body: Stmt) -> Stmt:
         return any(str(kind.dtype) == "bfloat16" for kind in find([bind.var, bind.value, *made], ir.PrimType))
 
     names = {bind.var for bind in find(body, tirx.Bind) if involves_it(bind)}
-    return held(body, names) if names else body
+    return held(body, names, STACK) if names else body

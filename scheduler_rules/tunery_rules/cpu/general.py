@@ -50,6 +50,8 @@ def estimate(analysis: Analysis, device: Device, hint: GeneralHint) -> float:
         # Many results at once pay where they are neighbours in memory; otherwise a few do.
         cycles += block.count * (4 / hint.step + strided * hint.step / 64)
     work = cycles * machine.ARITHMETIC + machine.traffic(device, analysis.bytes, analysis.bytes)
+    for block in analysis.blocks:
+        work += block.count * machine.function_counts(block, inline_exp=False)[1] * machine.CALLS
     return machine.seconds(device, work, device.threads, hint.parallel)
 
 

@@ -24,7 +24,7 @@ Lanes = Literal[1, 2, 4, 8, 16, 32, 64]
 class CpuHint(Hint):
     # Spread the outer tiles over the device's threads.
     parallel: StrictBool = False
-    # Compute `exp`, `sigmoid`, `erf` and `tanh` in vectors, instead of calling the C library.
+    # Compute `exp`, `log`, `sin`, `pow` and their kin in vectors, instead of calling the C library.
     inline_exp: StrictBool = False
 
     def finish(self, func: PrimFunc) -> PrimFunc:

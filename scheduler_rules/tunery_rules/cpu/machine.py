@@ -11,13 +11,13 @@ from tunery_core.devices import Device
 from tunery_core.ir import itemsize
 from tunery_rules.analysis.operation import Operation
 from tunery_rules.hints import InvalidHint
+from tunery_rules.passes.vector_math import INLINED
 
 Work = NDArray[np.float64]
 
 VECTOR_OPERATIONS_PER_CYCLE = 2
 # How many independent accumulators keep the arithmetic units busy.
 CHAINS = 8
-INLINE_EXP_OPERATIONS = 22
 ARITHMETIC, PACKING, OVERHEAD, CALLS, *_LEVELS = np.eye(8)
 _L3_BYTES = 16 << 20
 _BYTES_PER_CYCLE = 64, 32, 16, 6
@@ -30,6 +30,13 @@ def lanes(device: Device, dtype: str) -> int:
 
 def block_lanes(device: Device, block: Operation) -> int:
     return min(lanes(device, store.dtype) for store in block.stores)
+
+
+def function_counts(block: Operation, inline_exp: bool) -> tuple[int, int]:
+    """Of one iteration's functions: the vector operations of the inlined ones, and the library calls."""
+    names = [name for name in block.functions if "sqrt" not in name]
+    inlined = [INLINED[name].operations for name in names if inline_exp and name in INLINED]
+    return sum(inlined), len(names) - len(inlined)
 
 
 def traffic(device: Device, moved: float, working_set: float) -> Work:

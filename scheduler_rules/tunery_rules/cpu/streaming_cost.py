@@ -18,7 +18,6 @@ from tunery_rules.cpu.streaming import (
     ordered_reduction,
     stages_of,
 )
-from tunery_rules.passes.inline_exp import INLINED
 
 
 def estimate_blocks(
@@ -60,8 +59,8 @@ def _tasks(stage: Stage, tiling: Tiling) -> int:
 
 def _arithmetic(device: Device, block: Operation, tiling: Tiling) -> Work:
     along, length = vector_axis(block), vector_length(block)
-    inlined = sum(name in INLINED for name in block.functions) if tiling.inline_exp else 0
-    operations = block.flops + len(block.reads) / 2 + 0.5 + inlined * machine.INLINE_EXP_OPERATIONS
+    inlined, calls = machine.function_counts(block, tiling.inline_exp)
+    operations = block.flops + len(block.reads) / 2 + 0.5 + inlined
     width = min(tiling.vector, machine.block_lanes(device, block), length)
     on_row = along is not None and along.kind == "R"
     step = min(length, tiling.vector * tiling.partials if on_row else tiling.vector)
@@ -80,8 +79,7 @@ def _arithmetic(device: Device, block: Operation, tiling: Tiling) -> Work:
         elif stride and stride * tiling.vector > 1 > stride:
             per_element += 0.1
     varying = any(along in read.strides for read in block.reads[:1])
-    calls = varying * sum("sqrt" not in name for name in block.functions[inlined:])
-    return block.count * (per_element * machine.ARITHMETIC + calls * machine.CALLS)
+    return block.count * (per_element * machine.ARITHMETIC + varying * calls * machine.CALLS)
 
 
 def _traffic(analysis: Analysis, device: Device, stage: Stage, tiling: Tiling) -> Work | int:

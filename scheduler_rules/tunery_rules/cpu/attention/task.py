@@ -16,7 +16,7 @@ from tunery_rules.cpu.hints import Lanes
 from tunery_rules.cpu.tiled.tile import Tasks
 from tunery_rules.cpu.tiled.vectors import along
 from tunery_rules.hints import Extent, Hint
-from tunery_rules.passes.inline_exp import exp_up_to_zero
+from tunery_rules.passes.vector_math import exp_up_to_zero
 from tunery_rules.writing.attention import needs_hidden_keys, output_of, seen_keys
 from tunery_rules.writing.code import ceil_div, extent_of, integer, point_of
 

@@ -126,6 +126,6 @@ def _tiles_cycles(
 def write_out(epilogue: Collection[Operation], hint: TiledHint) -> Work:
     """For one result."""
     cycle = machine.ARITHMETIC / hint.vectorize
-    each = machine.INLINE_EXP_OPERATIONS / 2 * cycle if hint.inline_exp else machine.CALLS
+    counts = (machine.function_counts(block, hint.inline_exp) for block in epilogue)
     plain = (2 + sum(block.flops for block in epilogue) / 2) * cycle
-    return plain + sum(len(block.functions) for block in epilogue) * each
+    return plain + sum(inlined / 2 * cycle + calls * machine.CALLS for inlined, calls in counts)
