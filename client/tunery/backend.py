@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -39,8 +38,6 @@ from tunery_core.wire import (
 
 
 class Backend(Protocol):
-    # How often `follow` asks.
-    poll_seconds: float
     # Whether `working_on` starts a worker, so that a job which has none isn't stuck.
     works_itself: bool
 
@@ -52,6 +49,9 @@ class Backend(Protocol):
 
     def working_on(self, job: Job) -> contextlib.AbstractContextManager[object]:
         """While inside, someone works on the job."""
+
+    def wait_for_news(self, job: str) -> None:
+        """Returns when the job is worth another look."""
 
     def job(self, job: str) -> Job: ...
 
@@ -168,7 +168,7 @@ def follow(backend: Backend, job: Job, on_progress: Callable[[Job], None] = lamb
         with backend.working_on(job):
             while not job.ended:
                 on_progress(job)
-                time.sleep(backend.poll_seconds)
+                backend.wait_for_news(job.id)
                 job = backend.job(job.id)
     best = job.best and job.best.model_copy(update={"shape": names["shape"]})
     return job.model_copy(update={**names, "best": best})

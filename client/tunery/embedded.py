@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import threading
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -26,9 +27,10 @@ from tunery_rules import BUILT_IN
 if TYPE_CHECKING:
     from tunery_worker.worker import Worker
 
+_POLL_SECONDS = 0.1
+
 
 class Embedded(Service):
-    poll_seconds = 0.1
     works_itself = True
 
     def __init__(self, settings: Settings) -> None:
@@ -140,6 +142,13 @@ class Embedded(Service):
             stack.callback(self._working.pop, job.id)
             self._working[job.id] = self._workers[device.name]
             yield
+
+    def wait_for_news(self, job: str) -> None:
+        """Another process may be working on it too."""
+        if (worker := self._working.get(job)) is None:
+            time.sleep(_POLL_SECONDS)
+        elif worker.progressed.wait(_POLL_SECONDS):
+            worker.progressed.clear()
 
     def job(self, job: str) -> Job:
         if (worker := self._working.get(job)) and worker.stuck:

@@ -48,10 +48,10 @@ Reply = TypeVar("Reply", bound=BaseModel)
 _PATIENCE_SECONDS = 120
 # Sending one of these twice does no harm.
 _REPEATABLE_POSTS = ("/v1/lookup", "/v1/lookup/device", "/v1/explain", "/v1/device", "/v1/load")
+_POLL_SECONDS = 0.3
 
 
 class Remote:
-    poll_seconds = 0.3
     works_itself = False
 
     def __init__(self, url: str, token: str | None = None) -> None:
@@ -90,6 +90,9 @@ class Remote:
 
     def working_on(self, job: Job) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
+
+    def wait_for_news(self, job: str) -> None:
+        time.sleep(_POLL_SECONDS)
 
     def job(self, job: str) -> Job:
         return self._ask(Job, "GET", f"/v1/jobs/{quote(job, safe='')}")

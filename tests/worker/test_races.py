@@ -1,4 +1,5 @@
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -68,5 +69,23 @@ def test_a_slow_spell_that_begins_in_the_middle_of_a_race_does_not_turn_it():
 def test_a_final_grows_with_its_search_up_to_a_limit():
     track = Track()
     for trials in (4, 16, 1000):
-        assert final_ms(track, [2.0, 1.0], [2.0, 1.0], trials)[0] == pytest.approx([2.0, 1.0])
-    assert [kernels * rounds * ms for kernels, rounds, ms in track.races] == pytest.approx([400, 1600, 3000])
+        assert final_ms(track, [2.0, 1.0], [2.0, 1.2], trials)[0] == pytest.approx([2.0, 1.0])
+    assert track.races[::2] == [(2, 5, 6)] * 3
+    assert [2 * 15 * ms for _, _, ms in track.races[1::2]] == pytest.approx([400, 1600, 3000])
+
+
+@pytest.mark.parametrize(
+    ("rival", "seen_ms", "busy", "races"),
+    [
+        ([1.2] * 5, 1.02, False, 1),
+        ([1.01, 0.99, 1.01, 1.01, 0.99], 1.0, False, 1),
+        ([1.2, 1.2, 0.9, 1.2, 1.2], 1.0, False, 2),
+        ([1.2] * 5, 0.8, False, 2),
+        ([1.2] * 5, 1.0, True, 2),
+    ],
+    ids=["clear", "level", "a lost round", "a slow spell", "busy"],
+)
+def test_a_final_ends_early_only_if_its_opening_leaves_no_doubt(rival, seen_ms, busy, races):
+    race = Mock(return_value=Race([[1.0] * 5, rival], busy))
+    final_ms(SimpleNamespace(race=race), "ab", [seen_ms, 1.2], 8)
+    assert race.call_count == races

@@ -49,3 +49,14 @@ def test_a_cpus_batch_is_compiled_ahead_and_only_the_final_parses_its_script(mon
         rows.verifier.check(rows.module(kernel.model_copy(update={"draft": True})), cases.for_all[0])
     rows.module(kernels[0])
     assert parsed == [kernels[0].script]
+
+
+def test_a_text_that_parses_to_its_draft_is_not_compiled_again_and_any_other_is(monkeypatch):
+    rows = Workbench(Subject(script=workload(sample("sum_rows")).script, sizes=(), device=CPU))
+    kernel = rows.schedule(rows.plan.candidates[0].hint)[1].kernel
+    draft = rows.module(kernel.as_draft(CPU))
+    monkeypatch.setattr(rows.compiler, "lowered", lambda *_: Mock)
+    assert rows._lowered(kernel)() is draft
+    misread = workbench.parse(kernel.script.replace("T.float32(0.0)", "T.float32(-0.0)"))
+    monkeypatch.setattr(workbench, "parse", lambda _: misread)
+    assert rows._lowered(kernel)() is not draft

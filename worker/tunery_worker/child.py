@@ -1,5 +1,6 @@
 """The worker's child process: everything that touches TVM or runs a kernel."""
 
+import gc
 import io
 import math
 
@@ -18,6 +19,7 @@ from tunery_emulator import CannotSample
 from tunery_rules.hints import InvalidHint
 from tunery_rules.registry import described
 from tunery_worker import calls
+from tunery_worker.heap import keep_freed_memory, return_freed_memory
 from tunery_worker.probe import probe
 from tunery_worker.traces import replayable_trace
 from tunery_worker.workbench import Workbench
@@ -40,6 +42,8 @@ def workbench(subject: calls.Subject) -> Workbench:
 def forget(_: calls.Nothing) -> calls.Nothing:
     if _current:
         _current.clear()
+        gc.collect()
+        return_freed_memory()
         _wear.measure()
     return calls.Nothing()
 
@@ -115,6 +119,7 @@ def sources(question: calls.Kernels) -> calls.Sources:
 
 
 def main() -> None:
+    keep_freed_memory()
     serve(
         {
             calls.PROBE: probe,

@@ -4,11 +4,12 @@ import itertools
 import operator
 import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tunery_core.wire import Trial
 from tunery_worker.blame import Rejected
 from tunery_worker.calls import Kernel
-from tunery_worker.examiner import Examiner
+from tunery_worker.examiner import Examiner, Race
 
 # Trials are timed seconds apart. A core loses this much whenever its other hardware thread has work.
 DRIFT = 1.5
@@ -17,10 +18,22 @@ _HEAT_ROUNDS = 7
 _FINAL_ROUNDS = 15
 _LEAST_ROUNDS = 3
 _LEAST_ROUND_MS = 6
+# A race begins with so many of the shortest rounds, which may settle it.
+_HEAT_OPENING, _FINAL_OPENING = 3, 5
+# A leader that is within this factor of a rival in every round would cost nothing if it were the slower.
+_LEVEL = 1.02
+# Within this factor of what it took at another time, a timing is not that of a slow spell.
+_CONFIRMED = 1.05
 # A brief race would catch one moment of that drift. Its length grows with the search's, so it stays a small
 # share of the job.
 _MS_PER_TRIAL = 100
 _MOST_MS = 3000
+
+
+class _Length(NamedTuple):
+    opening: int
+    rounds: int
+    total_ms: float
 
 
 def after_heat(examiner: Examiner, leaders: list[Trial], places: int) -> list[Trial]:
@@ -36,7 +49,9 @@ def after_heat(examiner: Examiner, leaders: list[Trial], places: int) -> list[Tr
     try:
         examiner.compile_ahead([trial.hint for trial in level])
         kernels = [examiner.draft(trial.hint)[0] for trial in level]
-        ms, contended = _medians(examiner, kernels, expected_ms, _HEAT_ROUNDS, 0)
+        ms, contended = _medians(
+            examiner, kernels, expected_ms, _Length(_HEAT_OPENING, _HEAT_ROUNDS, 0), places
+        )
     except Rejected:
         # If the one at fault reaches the final, it is named there.
         return leaders
@@ -50,19 +65,37 @@ def final_ms(
     examiner: Examiner, kernels: Sequence[Kernel], expected_ms: Sequence[float], trials: int
 ) -> tuple[list[float], bool]:
     """Each kernel's latency, after a search of so many `trials`; and whether the machine was busy."""
-    return _medians(examiner, kernels, expected_ms, _FINAL_ROUNDS, min(_MS_PER_TRIAL * trials, _MOST_MS))
+    length = _Length(_FINAL_OPENING, _FINAL_ROUNDS, min(_MS_PER_TRIAL * trials, _MOST_MS))
+    return _medians(examiner, kernels, expected_ms, length, 1)
 
 
 def _medians(
-    examiner: Examiner, kernels: Sequence[Kernel], expected_ms: Sequence[float], rounds: int, total_ms: float
+    examiner: Examiner, kernels: Sequence[Kernel], expected_ms: Sequence[float], length: _Length, places: int
 ) -> tuple[list[float], bool]:
-    # A round runs each kernel at least twice. Slow kernels vary little from run to run, and get fewer.
-    rounds = max(_LEAST_ROUNDS, min(rounds, int(_MOST_MS / 2 / max(sum(expected_ms), 1e-6))))
-    round_ms = max(_LEAST_ROUND_MS, total_ms / rounds / len(kernels))
-    race = examiner.race(kernels, rounds, round_ms)
-    # Each timing counts against its own round's, so a slow spell favours no kernel.
+    # A round may run each kernel twice. Slow kernels vary little from run to run, and get fewer.
+    rounds = max(_LEAST_ROUNDS, min(length.rounds, int(_MOST_MS / 2 / max(sum(expected_ms), 1e-6))))
+    race = examiner.race(kernels, opening := min(length.opening, rounds), _LEAST_ROUND_MS)
+    if rounds > opening and not _is_settled(race, expected_ms, places):
+        rest = examiner.race(
+            kernels, rounds - opening, max(_LEAST_ROUND_MS, length.total_ms / rounds / len(kernels))
+        )
+        both = list(map(operator.add, race.timings, rest.timings))
+        race = rest if race.contended and not rest.contended else Race(both, rest.contended)
+    return _paced(race), race.contended
+
+
+def _paced(race: Race) -> list[float]:
+    """Each timing counts against its own round's, so a slow spell favours no kernel."""
     paces = list(map(statistics.fmean, zip(*race.timings, strict=True)))
     usual = statistics.median(paces)
-    return [
-        usual * statistics.median(map(operator.truediv, own, paces)) for own in race.timings
-    ], race.contended
+    return [usual * statistics.median(map(operator.truediv, own, paces)) for own in race.timings]
+
+
+def _is_settled(race: Race, expected_ms: Sequence[float], places: int) -> bool:
+    """The leader took what it had taken before, and lost no round to a kernel that gets no place."""
+    ms = _paced(race)
+    order = sorted(range(len(ms)), key=ms.__getitem__)
+    leader = order[0]
+    confirmed = expected_ms[leader] / _CONFIRMED <= ms[leader] <= expected_ms[leader] * _CONFIRMED
+    duels = (zip(race.timings[leader], race.timings[rival], strict=True) for rival in order[places:])
+    return confirmed and not race.contended and all(a <= _LEVEL * b for duel in duels for a, b in duel)

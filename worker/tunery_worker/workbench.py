@@ -17,6 +17,7 @@ from tunery_core.cost import counts_of
 from tunery_core.devices import local_cpu
 from tunery_core.errors import BadInput
 from tunery_core.gpus import arch_of
+from tunery_core.ir import same
 from tunery_core.nodes import PrimFunc
 from tunery_core.packing import packs_of
 from tunery_core.script.parse import parse, scheduled_script
@@ -105,7 +106,13 @@ class Workbench:
         return None
 
     def _lowered(self, kernel: calls.Kernel) -> Callable[[], Any]:
-        """From the text, since the text is what a result keeps; but a draft need not be."""
-        printed = self._printed.get(kernel.script) if kernel.draft else None
-        func = parse(kernel.script) if printed is None else printed
+        """From the text, since the text is what a result keeps; but a draft need not be.
+
+        A text that parses to the very function of its draft has been compiled already.
+        """
+        printed = self._printed.get(kernel.script)
+        func = printed if kernel.draft and printed is not None else parse(kernel.script)
+        drafted = self._modules.get(kernel.model_copy(update={"draft": True}).model_dump_json())
+        if drafted is not None and printed is not None and same(func, printed):
+            return lambda: drafted
         return self.compiler.lowered(func, self._device.target, kernel.pass_config, self._device.emulated)

@@ -77,6 +77,9 @@ class Worker:
             "TVM_BIND_THREADS": str(int(pinned)),
             "CUDA_VISIBLE_DEVICES": card or "",
         }
+        if not card and device.threads == 1:
+            # Only the reference has threads then, and they must not go on spinning beside a timing.
+            env["TVM_THREAD_POOL_SPIN_COUNT"] = "0"
         self._sandbox = Sandbox(child_module, usable_bytes() * 3 // 4, env)
         self._lock = DeviceLock(self._sandbox.interrupted, card=card)
         self._watch = Watch(lambda: self._sandbox.process_id)
@@ -88,6 +91,8 @@ class Worker:
         # Why it has given up on its only job, which stays in the ledger.
         self.stuck: Unavailable | None = None
         self._switching = threading.Lock()
+        # Set whenever it has finished a task or let go of one.
+        self.progressed = threading.Event()
 
     @contextlib.contextmanager
     def running(self, only_job: str | None = None) -> Iterator[None]:
@@ -226,6 +231,7 @@ class Worker:
         finally:
             with self._switching:
                 self._task = None
+            self.progressed.set()
 
     def _release(self, task: Task) -> None:
         """As soon as the database is back, so that an outage doesn't count as this worker's death."""

@@ -1,5 +1,6 @@
 """Runs kernels on this process's CPU, with a warm cache."""
 
+import math
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,8 @@ _LINE_BYTES, _OFFSET_BYTES = 64, 16
 # Around each buffer. All bits set is a NaN, so a read beyond the end shows in the result too.
 _GUARD_BYTES = 4096
 _GUARD = 0xFF
+# So long a call needs no run of its own to warm the cache, if another kernel has just used the same arrays.
+_LONG_SECONDS = 0.005
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,15 +110,24 @@ class CpuRunner:
         import tvm
 
         timed, tensors = self._bound(module)
-        main = timed["main"]
+        main, fastest = timed["main"], math.inf
 
         def seconds_per_call(calls: int) -> float:
+            nonlocal fastest
+            # Packed arrays are each kernel's own.
+            is_long = _LONG_SECONDS <= fastest < math.inf and not isinstance(module, Prepacked)
             warm, self._warm = self._warm is module, module
-            if warm and calls == 1:
+            if is_long or (warm and calls == 1):
                 start = time.perf_counter()
-                main(*tensors)
-                return time.perf_counter() - start
-            # TVM makes one more call first, which warms the cache.
-            return float(timed.time_evaluator("main", tvm.cpu(), number=calls, repeat=1)(*tensors).mean)
+                for _ in range(calls):
+                    main(*tensors)
+                seconds = (time.perf_counter() - start) / calls
+            else:
+                # TVM makes one more call first, which warms the cache.
+                seconds = float(
+                    timed.time_evaluator("main", tvm.cpu(), number=calls, repeat=1)(*tensors).mean
+                )
+            fastest = min(fastest, seconds)
+            return seconds
 
         return seconds_per_call

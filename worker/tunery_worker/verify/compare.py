@@ -30,8 +30,10 @@ class Expected:
         if self.bound is None:
             return 1.0
         # A NaN is required where it is certain, but any kernel might give it.
-        judged = np.isfinite(self.bound) & (self.values == self.values)
-        return np.count_nonzero(judged) / max(judged.size, 1)
+        values, bound = self.values.reshape(-1), self.bound.reshape(-1)
+        parts = (slice(start, start + _CHUNK) for start in range(0, values.size, _CHUNK))
+        judged = sum(np.count_nonzero(np.isfinite(bound[p]) & (values[p] == values[p])) for p in parts)
+        return int(judged) / max(values.size, 1)
 
 
 def same_bits(a: Array, b: Array) -> bool:

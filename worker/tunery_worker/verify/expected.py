@@ -58,7 +58,7 @@ class CompiledReference:
             part, like = self.of_slice(recipe, arguments, piece), arguments[piece.output]
             if piece.output not in outputs:
                 bound = None if part.bound is None else np.empty(like.shape, part.bound.dtype)
-                outputs[piece.output] = Expected(np.empty_like(like), bound)
+                outputs[piece.output] = Expected(np.empty(like.shape, like.dtype), bound)
             target = outputs[piece.output].part(boxes.index(piece.box))
             target.values[...] = part.values
             if target.bound is not None:

@@ -63,6 +63,11 @@ def poisoned(shape: tuple[int, ...], dtype: str) -> Array:
     )
 
 
+def poisoned_view(shape: tuple[int, ...], dtype: str) -> Array:
+    """It takes no memory, and can only be read."""
+    return np.broadcast_to(poisoned((), dtype), shape)
+
+
 def make_inputs(recipe: Recipe, kind: InputKind, earlier: Sequence[Argument] = ()) -> list[Argument]:
     """They share their poisoned outputs with `earlier` inputs of the same recipe."""
     if kind not in PLAIN_KINDS:

@@ -17,7 +17,7 @@ from tunery_core.wire import Frozen
 from tunery_worker.calls import Case, Cases, InputKind
 from tunery_worker.verify.compare import Expected, compare, fingerprint, same_bits
 from tunery_worker.verify.expected import CompiledReference, Signature, Slice
-from tunery_worker.verify.inputs import Recipe, make_inputs
+from tunery_worker.verify.inputs import Recipe, make_inputs, poisoned_view
 
 _FOR_ALL: tuple[InputKind, ...] = ("random", "integers", "negative")
 _IN_DOMAIN: tuple[InputKind, ...] = ("positive", "fractional")
@@ -172,7 +172,11 @@ class Judge:
     def _compute(self, case: Case) -> Answer:
         start = time.perf_counter()
         recipe = self._recipes[case.sizes]
-        earlier = next((a.arguments for kept, a in self._answers.items() if kept.sizes == case.sizes), ())
+        alike = (answer.arguments for kept, answer in self._answers.items() if kept.sizes == case.sizes)
+        earlier: Sequence[Argument] = next(alike, ())
+        if self._cpu:
+            # Its runner only copies them.
+            earlier = [0 if p.shape is None else poisoned_view(p.shape, p.dtype) for p in recipe.parameters]
         arguments = self._inputs_of(case, earlier)
         inputs = {}
         for position, param in enumerate(recipe.parameters):

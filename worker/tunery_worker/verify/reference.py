@@ -7,8 +7,22 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from tunery_core.extremes import with_nan_in_argmaxes
-from tunery_core.ir import Nodes, accesses, accumulator_of, buffers, dtype_of, find, rewrite
+from tunery_core.ir import (
+    Nodes,
+    accesses,
+    accumulator_of,
+    buffers,
+    dtype_of,
+    find,
+    loads,
+    rewrite,
+    scalars,
+    sequence,
+    statements,
+    substitute,
+)
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
+from tunery_rules.analysis.dependence import independent_loops
 from tunery_worker.verify.chunks import CHUNKS
 from tunery_worker.verify.rounding import Bounded, Bounds
 
@@ -35,15 +49,19 @@ def make_reference(
     chunks: Mapping[str, int],
     skip_hidden: bool = False,
     short_sums: Collection[str] = (),
+    apart: bool = False,
 ) -> Reference:
     """`chunks` says, by name, how many terms each element of a buffer of partial sums stands for.
 
-    `short_sums` names the buffers whose products of 8-bit floats tensor cores may sum.
+    `short_sums` names the buffers whose products of 8-bit floats tensor cores may sum. With `apart`, totals
+    that lie side by side get their starting values in a loop of their own.
     """
     mod = ir.IRModule({"main": with_nan_in_argmaxes(plainly_scheduled)})
     for lowering in _TO_PLAIN_LOOPS:
         mod = lowering()(mod)
     func = mod["main"]
+    if apart:
+        func = func.with_body(rewrite(func.body, tirx.For, _with_start_apart))
     rewriter = _Rewriter(func, register_scope, chunks, skip_hidden, short_sums)
     # A buffer's error may come from one that is written after it, around a loop.
     while True:
@@ -55,6 +73,23 @@ def make_reference(
     params = [rewriter.wide.get(param, param) for param in func.params]
     params += [rewriter.errors[func.params[position]] for position in bounded]
     return Reference(tirx.PrimFunc(params, _with_wide_indices(body), attrs=func.attrs), bounded)
+
+
+def _with_start_apart(loop: Stmt) -> Stmt:
+    """LLVM would test for the first term once for every vector, and couldn't mask a ragged last one."""
+    start, *rest = statements(loop.body)
+    if not rest or not isinstance(start, tirx.IfThenElse) or start.else_case is not None:
+        return loop
+    if loop.kind != tirx.ForKind.SERIAL or loads(start.condition) or find(loop.body, tirx.For):
+        return loop
+    if loop.loop_var in set(scalars(start.condition)) or independent_loops(loop) != [0]:
+        return loop
+    var = tirx.Var(loop.loop_var.name, loop.loop_var.ty)
+    starts = tirx.For(
+        var, loop.min, loop.extent, loop.kind, substitute(start.then_case, {loop.loop_var: var})
+    )
+    steps = tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, sequence(rest))
+    return tirx.SeqStmt([tirx.IfThenElse(start.condition, starts, None), steps])
 
 
 def _with_wide_indices(body: Stmt) -> Stmt:

@@ -17,16 +17,24 @@ from tunery_core.script.allowlist import FLOAT8
 from tunery_core.script.read import check_sizes
 from tunery_core.shapes import Sizes
 from tunery_core.tensors import Array
+from tunery_core.wire import Json
 from tunery_rules.analysis.attention import attentions_of
 from tunery_rules.analysis.function import Analysis, analyze, graph_of
 from tunery_rules.analysis.product import narrowest, product_of
 from tunery_rules.planning import plain_schedule
 from tunery_worker.verify.chunks import with_chunked_reductions
+from tunery_worker.verify.cores import OnAllCores, reference_threads
 from tunery_worker.verify.expected import Signature
 from tunery_worker.verify.judge import Checklist, Judge
+from tunery_worker.verify.lanes import with_full_lanes
 from tunery_worker.verify.recipes import recipe_for
 from tunery_worker.verify.reference import make_reference
 from tunery_worker.verify.slicing import Slicer
+
+# From so many iterations on, a reference on a CPU takes longer to run than to compile.
+_LONG_ITERATIONS = 1 << 22
+# LLVM would otherwise fill its vectors with the float64 totals, and half fill them with all else.
+_FULL_VECTORS: Json = {"cl-opt": ["-vectorizer-maximize-bandwidth:bool=1"]}
 
 
 class Verifier(Judge):
@@ -85,14 +93,19 @@ def compiled_reference(
 ) -> tuple[Any, Signature]:
     """`analysis` is of the `original`, or of its form in slices or chunks. An `arch` is an emulated GPU's."""
     skip_hidden = any(found.mask.limits or found.softmax.zeroed for found in attentions_of(original))
-    plain = plain_schedule(analysis, device).mod["main"]
+    is_long = BACKENDS[device.kind].on_host and sum(b.count for b in original.blocks) >= _LONG_ITERATIONS
+    threads = reference_threads() if is_long and device.threads == 1 else device.threads
     arch = arch or (device.gpu.arch if device.gpu else 0)
     short_sums = _float8_products(original) if arch >= FLOAT8_ARCH else set()
-    reference = make_reference(plain, register_scope, chunks, skip_hidden, short_sums)
+    # Short sums are known by their buffers' names.
+    laid_out = with_full_lanes(analysis.as_written) if is_long and not short_sums else analysis
+    plain = plain_schedule(laid_out, device.model_copy(update={"threads": threads})).mod["main"]
+    reference = make_reference(plain, register_scope, chunks, skip_hidden, short_sums, apart=is_long)
     signature = Signature(
         dtypes=tuple(map(dtype_of, reference.func.params)), bounded=tuple(reference.bounded)
     )
-    return compile_function(reference.func, device.target), signature
+    module = compile_function(reference.func, device.target | (_FULL_VECTORS if is_long else {}))
+    return module if threads == device.threads else OnAllCores(module), signature
 
 
 def _at(analysis: Analysis, sizes: Sizes) -> Analysis:
