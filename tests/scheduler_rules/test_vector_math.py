@@ -122,6 +122,13 @@ def test_they_are_as_accurate_on_arm(name, tmp_path):
     assert_within_two_ulp(got, exact_value(name, x, y))
 
 
+def test_a_float16_angle_is_rounded_as_the_script_says():
+    x, y, z = np.random.default_rng(0).uniform(-200, 200, (3, 4096)).astype("float16")
+    script = script_of(lambda a, b: topi.sin(a * b), *[(x.shape, "float16")] * 2)
+    call(compiled(analysis_of(script), HINT), [x, y, z])
+    assert_close(z, np.sin((x * y).astype("float64")))
+
+
 V = np.arange(100)
 BESIDE = {
     "T.exp(T.atan(x))": lambda x, y: np.exp(np.arctan(x)),
@@ -148,7 +155,13 @@ def softplus(x):
     return te.compute(x.shape, lambda *at: tirx.log1p(tirx.exp(x[at])))
 
 
+def rotary(positions, frequencies):
+    shape = (*positions.shape, *frequencies.shape)
+    return te.compute(shape, lambda i, j: tirx.cos(positions[i] * frequencies[j]))
+
+
 AROUND = {
+    "cpu_elementwise": (rotary, [(64,), (64,)]),
     "cpu_reduction": (lambda x: topi.sum(x * topi.log(x), 1), [(16, 512)]),
     "cpu_panels": (lambda a, b: softplus(topi.matmul(a, b)), [(96, 64), (64, 96)]),
     "cpu_planes": (lambda x, w: softplus(topi.nn.conv2d_nchw(x, w, 1, 1, 1)), [(1, 4, 32, 32), (8, 4, 3, 3)]),
@@ -157,7 +170,7 @@ AROUND = {
 
 @pytest.mark.parametrize("rule", AROUND)
 @pytest.mark.every(3)
-def test_a_rules_first_hint_inlines_a_logarithm(rule):
+def test_a_rules_first_hint_inlines_its_functions(rule):
     compute, shapes = AROUND[rule]
     analysis, rng = analysis_of(script_of(compute, *shapes)), np.random.default_rng(0)
     hint = next(c.hint for c in planning.plan(analysis, CPU).candidates if c.hint["rule"] == rule)

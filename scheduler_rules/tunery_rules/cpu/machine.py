@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tvm import ir
 
 from tunery_core.cpu.cost import CpuCosts, LoopNest
 from tunery_core.devices import Device
-from tunery_core.ir import itemsize
-from tunery_rules.analysis.operation import Operation
+from tunery_core.ir import call_name, find, itemsize, scalars
+from tunery_rules.analysis.access import Iterator
+from tunery_rules.analysis.operation import Operation, remembered
 from tunery_rules.hints import InvalidHint
 from tunery_rules.passes.vector_math import INLINED
 
@@ -32,11 +34,21 @@ def block_lanes(device: Device, block: Operation) -> int:
     return min(lanes(device, store.dtype) for store in block.stores)
 
 
-def function_counts(block: Operation, inline_exp: bool) -> tuple[int, int]:
-    """Of one iteration's functions: the vector operations of the inlined ones, and the library calls."""
-    names = [name for name in block.functions if "sqrt" not in name]
+def function_counts(block: Operation, inline_exp: bool, along: Iterator | None = None) -> tuple[int, int]:
+    """Of one iteration's functions: the vector operations of the inlined ones, and the library calls.
+
+    Those that are the same all `along` the innermost loop are computed outside it.
+    """
+    names = [name for name in _varying_functions(block).get(along, block.functions) if "sqrt" not in name]
     inlined = [INLINED[name].operations for name in names if inline_exp and name in INLINED]
     return sum(inlined), len(names) - len(inlined)
+
+
+@remembered
+def _varying_functions(block: Operation) -> dict[Iterator | None, list[str]]:
+    calls = [(str(call_name(call)), call) for call in find(block.formulas, ir.Call)]
+    uses = [(name, set(scalars(call))) for name, call in calls if name in block.functions]
+    return {axis: [name for name, used in uses if axis.var in used] for axis in block.iterators}
 
 
 def traffic(device: Device, moved: float, working_set: float) -> Work:

@@ -59,7 +59,7 @@ def _tasks(stage: Stage, tiling: Tiling) -> int:
 
 def _arithmetic(device: Device, block: Operation, tiling: Tiling) -> Work:
     along, length = vector_axis(block), vector_length(block)
-    inlined, calls = machine.function_counts(block, tiling.inline_exp)
+    inlined, calls = machine.function_counts(block, tiling.inline_exp, along)
     operations = block.flops + len(block.reads) / 2 + 0.5 + inlined
     width = min(tiling.vector, machine.block_lanes(device, block), length)
     on_row = along is not None and along.kind == "R"
@@ -78,8 +78,7 @@ def _arithmetic(device: Device, block: Operation, tiling: Tiling) -> Work:
             per_element += 0.4 if is_transposing(block) and tiling.rows > 1 else 1
         elif stride and stride * tiling.vector > 1 > stride:
             per_element += 0.1
-    varying = any(along in read.strides for read in block.reads[:1])
-    return block.count * (per_element * machine.ARITHMETIC + varying * calls * machine.CALLS)
+    return block.count * (per_element * machine.ARITHMETIC + calls * machine.CALLS)
 
 
 def _traffic(analysis: Analysis, device: Device, stage: Stage, tiling: Tiling) -> Work | int:

@@ -4,11 +4,14 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tunery_core.halves import HALVES
+from tunery_core.halves import HALVES, in_float32
 from tunery_core.ir import call_name, dtype_of, find, rewrite, rewritten, sequence, statements
 from tunery_core.nodes import Expr, PrimFunc, Stmt
 from tunery_rules.passes.vector_math import INLINED
 from tunery_rules.passes.widening import with_wide_calls
+
+# A 16-bit value is not rounded on its way into these, or out of them.
+_KEPT_WIDE = ("exp", "sigmoid", "erf", "tanh")
 
 
 def has_exp(root: Any) -> bool:
@@ -22,6 +25,13 @@ def inline_exp(func: PrimFunc) -> PrimFunc:
 
 def _is_inlined(call: Expr) -> bool:
     return call_name(call) in INLINED and dtype_of(call) in ("float32", *HALVES)
+
+
+def _with_roundings_kept(call: Expr) -> Expr:
+    """The sine of a 16-bit product may be far from that of the product before it is rounded."""
+    if not _is_inlined(call) or dtype_of(call) not in HALVES or call_name(call) in _KEPT_WIDE:
+        return call
+    return in_float32(call).astype(dtype_of(call))
 
 
 def _with_guarded_arguments(guard: Expr) -> Expr:
@@ -58,7 +68,8 @@ def _rewrite(stmt: Stmt) -> Stmt:
     def replace(call: Expr) -> Expr:
         return INLINED[str(call_name(call))].spell(*call.args, named) if _is_inlined(call) else call
 
-    value = rewrite(with_wide_calls(stmt.value, _is_inlined), ir.Call, _with_guarded_arguments)
+    value = rewrite(stmt.value, ir.Call, _with_roundings_kept)
+    value = rewrite(with_wide_calls(value, _is_inlined), ir.Call, _with_guarded_arguments)
     value = rewrite(value, ir.Call, replace)
     if isinstance(stmt, tirx.Bind):
         return tirx.SeqStmt([*steps, tirx.Bind(stmt.var, value)])
