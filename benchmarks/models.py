@@ -23,7 +23,6 @@ from tvm import relax
 
 import tunery
 from benchmarks.published_models import MODELS, TEXT_MODELS, TOKENS, Published
-from tunery.models.library import save_model
 from tunery_models.onnx.file import load_onnx
 
 # The largest error, as a part of the largest output.
@@ -57,7 +56,7 @@ def measure(name: str, model: Published, options: argparse.Namespace) -> bool:
     print(f"  second run  {seconds_again:.0f} s, {second.trials} trials, same module: {unchanged}")
     for kernel in first.misses:
         print(f"  NOT TUNED   {kernel.name}: {kernel.problem}")
-    size, given = _library_bytes(tuned, first), model.path.stat().st_size
+    size, given = _library_bytes(tuned), model.path.stat().st_size
     print(f"  library     {size / 1e6:.1f} MB, {size / given:.2f} times the model's {given / 1e6:.1f} MB")
 
     inputs = [tvm.runtime.tensor(array) for array in model.inputs.values()]
@@ -91,9 +90,9 @@ def measure(name: str, model: Published, options: argparse.Namespace) -> bool:
     return bool(is_right and unchanged and not second.trials and not first.misses)
 
 
-def _library_bytes(tuned: Any, report: tunery.ModelReport) -> int:
+def _library_bytes(tuned: Any) -> int:
     with tempfile.TemporaryDirectory() as folder:
-        save_model(tuned, report, Path(folder), "model")
+        tunery.save_module(tuned, folder)
         return Path(folder, "libmodel.so").stat().st_size
 
 

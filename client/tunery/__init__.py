@@ -1,6 +1,6 @@
 """Send a TVM PrimFunc, get back the fastest schedule that was checked to compute the same thing."""
 
-from tunery.client import Client, apply_best, best, explain, tune, tune_module
+from tunery.client import Client, apply_best, best, explain, save_module, tune, tune_module
 from tunery.models.report import KernelReport, ModelReport
 from tunery.result import Result, ResultSet
 from tunery_core.errors import BadInput, Denied, Error, NotFound, TuningFailed, Unavailable
@@ -22,6 +22,7 @@ __all__ = [
     "apply_best",
     "best",
     "explain",
+    "save_module",
     "tune",
     "tune_module",
 ]

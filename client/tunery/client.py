@@ -151,7 +151,7 @@ class Client:
         *,
         trials: int | None = None,
         seconds: float | None = None,
-        shape: Mapping[str, int] | None = None,
+        shape: Mapping[str, int | Sequence[int]] | None = None,
         inputs: Sequence[Any] | Mapping[str, Any] | None = None,
         emulate: bool = False,
         retune: bool = False,
@@ -161,7 +161,8 @@ class Client:
         """Returns a Relax module lowered and fused, with each kernel scheduled. `mod` is not changed.
 
         `mod` is a Relax module or PyTorch's ExportedProgram. The outcome is compared with it, on `inputs`
-        (in order or by name) or else on seeded ones.
+        (in order or by name) or else on seeded ones. With several sizes in `shape`, a kernel is tuned at
+        each, and picks among its results when it runs.
 
         Build it with `tvm.compile(tuned, tuned.attrs["target"])`. `trials` is for each kernel that takes a
         large share of the time; the others get fewer. `seconds` is for the whole model. A kernel that can't
@@ -170,9 +171,8 @@ class Client:
         from tunery.models import table, tuning
 
         options = {"trials": trials, "seconds": seconds, "retune": retune, "priority": priority}
-        question = {"target": _plain(target), "shape": shape, "emulate": emulate}
-        asked = JobRequest.checked({"script": "", **question, **options})
-        return tuning.tune_module(self._backend, mod, asked, report or table.show_table, inputs)
+        asked = JobRequest.checked({"script": "", "target": _plain(target), "emulate": emulate, **options})
+        return tuning.tune_module(self._backend, mod, asked, shape, report or table.show_table, inputs)
 
     def apply_best(
         self,
@@ -205,8 +205,8 @@ class Client:
                 raise BadInput(
                     "misses is for lower=False; with lowering, `tune_module` tunes what is missing"
                 )
-            question = Question.checked(asked | {"shape": shape})
-            return tuning.lookup_pass(self._backend, question, report or table.show_misses, inputs)
+            question = Question.checked(asked)
+            return tuning.lookup_pass(self._backend, question, shape, report or table.show_misses, inputs)
         from tunery.models.replacing import Replacer
 
         if inputs is not None:
@@ -248,6 +248,16 @@ def tune_module(mod: Any, target: Any = "auto", **options: Any) -> Any:
 def apply_best(target: Any = "auto", **options: Any) -> Any:
     """`Client.apply_best`, on TUNERY_SERVER or the embedded default."""
     return Client().apply_best(target, **options)
+
+
+def save_module(tuned: Any, folder: str | os.PathLike[str], name: str = "model") -> Path:
+    """Writes what `tune_module` or `apply_best` returned as a library, with a loader that needs no Tunery.
+
+    Returns the loader's path. Symbolic dimensions stay so.
+    """
+    from tunery.models import library
+
+    return library.save_module(tuned, Path(folder), name)
 
 
 def _remote(url: str, token: str | None) -> Backend:

@@ -9,6 +9,7 @@ from tunery_core import limits
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A TVMScript file, with one PrimFunc or several.")]
 Files = Annotated[list[Path], typer.Argument(metavar="FILE", help="TVMScript files, or one ONNX model.")]
+FileOrModel = Annotated[Path, typer.Argument(metavar="FILE", help="A TVMScript file, or an ONNX model.")]
 Functions = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="Only this function of a module; may be repeated.")
 ]
@@ -22,7 +23,7 @@ TunedShape = Annotated[
     list[str] | None,
     typer.Option(
         metavar="SIZES",
-        help="Sizes to tune for, such as m=1,16,256. For a model: batch=1 or image=1x3x224x224.",
+        help="Sizes to tune for, such as m=1,16,256. For a model also image=1x3x224x224.",
     ),
 ]
 Trials = Annotated[
@@ -41,6 +42,9 @@ Inputs = Annotated[
     typer.Option(
         metavar="FILE", help="Your own arrays, by name, from numpy.savez. The others are generated."
     ),
+]
+ModelInputs = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Your own arrays for a model's check, from numpy.savez.")
 ]
 Emulate = Annotated[
     bool, typer.Option("--emulate", help="For a GPU that isn't here: checked on the CPU, and never timed.")

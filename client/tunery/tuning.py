@@ -45,11 +45,9 @@ def tune(
     asked: dict[str, Any] = {"target": target, "trials": trials, "seconds": seconds}
     asked |= {"emulate": emulate, "pack": pack, "retune": retune}
     arrays = _arrays(inputs)
-    if any(file.suffix.lower() == ".onnx" for file in files):
+    if _is_model(files, function):
         from tunery.models.command import tune_onnx
 
-        if function:
-            raise BadInput("--function picks from a TVMScript module, and an ONNX model is tuned whole")
         asked |= {"hints": hint, "no_wait": no_wait, "inputs": arrays}
         raise typer.Exit(tune_onnx(files, shape=shape, output=output, as_json=as_json, **asked))
     if output and no_wait:
@@ -84,24 +82,33 @@ def tune(
 
 
 def best(
-    file: options.File,
+    file: options.FileOrModel,
     target: options.Target = "auto",
     shape: options.Shape = None,
     function: options.Functions = None,
+    inputs: options.ModelInputs = None,
     emulate: options.Emulate = False,
     pack: options.Pack = False,
     keep_going: options.KeepGoing = False,
     output: options.Output = None,
     as_json: AsJson = False,
 ) -> None:
-    """Look up the best known schedule of each function. Never tunes."""
+    """Look up the best known schedule of each function, or of a model's kernels. Never tunes."""
+    asked: dict[str, Any] = {"target": target, "emulate": emulate, "pack": pack}
+    if _is_model([file], function):
+        from tunery.models.command import best_onnx
+
+        asked["inputs"] = _arrays(inputs)
+        raise typer.Exit(best_onnx(file, shape=shape, output=output, as_json=as_json, **asked))
+    if inputs:
+        raise BadInput("--inputs is for the check of an ONNX model; a function's lookup needs none")
 
     def look_up(request: JobRequest) -> tuple[JobRequest, Result | None]:
         (result,) = default_backend().lookup(LookupRequest(scripts=[request.script], **request.question()))
         return request, result
 
     subjects = subjects_in([file], function, shape)
-    accepted = _ask_each(subjects, {"target": target, "emulate": emulate, "pack": pack}, look_up, keep_going)
+    accepted = _ask_each(subjects, asked, look_up, keep_going)
     if output:
         check_folder(output)
     failed = False
@@ -165,6 +172,13 @@ def report(name: str, job: Job, as_json: bool) -> bool:
     if failed or not as_json:
         display.show_job(name, job)
     return failed
+
+
+def _is_model(files: Sequence[Path], function: list[str] | None) -> bool:
+    is_model = any(file.suffix.lower() == ".onnx" for file in files)
+    if is_model and function:
+        raise BadInput("--function picks from a TVMScript module, and an ONNX model is tuned whole")
+    return is_model
 
 
 def _ask_each(

@@ -1,6 +1,7 @@
 """Rewrites a module's Relax calls one by one, with their producers in view."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -162,3 +163,8 @@ def elementwise(builder: Any, x: Expr, function: Callable[[Expr], Expr], name: s
         return te.compute(data.shape, lambda *place: function(data(*place)), name=name)
 
     return builder.emit_te(compute, x, primfunc_name_hint=name)
+
+
+def extent_text(extent: Expr) -> str:
+    """As a person would write it."""
+    return re.sub(r"T\.int\d+\((-?\d+)\)", r"\1", str(extent)).replace("T.", "")

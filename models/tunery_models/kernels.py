@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,9 +15,11 @@ from tunery_core.nodes import Expr, PrimFunc, Var
 from tunery_core.script.read import read
 from tunery_core.script.source import prepare
 from tunery_models.gpu_kernels import is_scheduled
-from tunery_models.graph import Module, bindings, dimensions, op_name, relax_functions
+from tunery_models.graph import Module, bindings, dimensions, extent_text, op_name, relax_functions
 from tunery_models.lowering import LEFT_TO_TVM
 from tunery_models.packing import Weights
+
+Shape = Mapping[str, int]
 
 _CALLS = ("call_tir", "call_tir_inplace", "call_tir_with_grad")
 
@@ -45,17 +47,22 @@ class Kernel:
         return self.functions[0]
 
 
-def kernels_of(mod: Module, shape: Mapping[str, int], pack: bool = False) -> list[Kernel]:
-    """In the order of their first calls. `shape` gives the symbolic dimensions of the model's inputs."""
-    _check_shape(mod, shape)
-    distinct: dict[Any, Kernel] = {}
+def kernels_of(mod: Module, shape: Shape | Sequence[Shape], pack: bool = False) -> list[Kernel]:
+    """In the order of their first calls.
+
+    `shape` gives the symbolic dimensions of the model's inputs: once, or for each point to tune at.
+    """
+    points = [shape] if isinstance(shape, Mapping) else shape
+    for point in points:
+        _check_shape(mod, point)
+    distinct: dict[Any, list[Kernel]] = {}
     weights = Weights(mod) if pack else None
     for name, calls in call_sites(mod).items():
-        key, kernel = _described(mod, Kernel((name,), len(calls), output_of(calls[0])), calls, shape, weights)
+        key, own = _described(mod, Kernel((name,), len(calls), output_of(calls[0])), calls, points, weights)
         if known := distinct.get(key):
-            kernel = replace(known, functions=(*known.functions, name), calls=known.calls + kernel.calls)
-        distinct[key] = kernel
-    return list(distinct.values())
+            own = [replace(k, functions=(*k.functions, name), calls=k.calls + len(calls)) for k in known]
+        distinct[key] = own
+    return [kernel for own in distinct.values() for kernel in own]
 
 
 def call_sites(mod: Module) -> dict[str, list[Expr]]:
@@ -77,29 +84,41 @@ def _callee(mod: Module, call: Expr) -> str | None:
 
 
 def _described(
-    mod: Module, kernel: Kernel, calls: list[Expr], shape: Mapping[str, int], weights: Weights | None
-) -> tuple[Any, Kernel]:
+    mod: Module, kernel: Kernel, calls: list[Expr], points: Sequence[Shape], weights: Weights | None
+) -> tuple[Any, list[Kernel]]:
+    """What tells it from other kernels, and the kernel at each point."""
     if op_name(calls[0]) in LEFT_TO_TVM:
-        return kernel.name, replace(kernel, problem="TVM writes this operator itself, for each target")
+        return kernel.name, [replace(kernel, problem="TVM writes this operator itself, for each target")]
     if is_scheduled(func := mod[kernel.name]):
-        return kernel.name, replace(kernel, problem="it has a schedule already")
+        return kernel.name, [replace(kernel, problem="it has a schedule already")]
     try:
-        sizes = max((_sizes(func, call, shape) for call in calls), key=lambda s: math.prod(s.values()))
-        # A lookup has one shape for all its scripts, so a name must stand for one size.
-        named = {old: tirx.Var(f"n{n}_{size}", old.ty) for n, (old, size) in enumerate(sizes.items())}
-        own = {str(named[symbol].name): size for symbol, size in sizes.items()}
+        each = [max((_sizes(func, call, point) for call in calls), key=_product) for point in points]
+        # A lookup has one shape for all its scripts, so a name had better stand for one size.
+        largest = max(each, key=_product)
+        named = {old: tirx.Var(f"n{n}_{size}", old.ty) for n, (old, size) in enumerate(largest.items())}
+        shapes = [{str(named[symbol].name): size for symbol, size in sizes.items()} for sizes in each]
+        shapes = shapes[:1] if shapes.count(shapes[0]) == len(shapes) else shapes
         spelled = "kernel_" * (not kernel.name[0].isalpha()) + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
         func = substitute(func, named).with_attr("global_symbol", spelled[:100])
         script = str(func.script())
-        # What a server would refuse is known here, so that it can't spoil the others' request.
-        workload, _ = read(prepare(script), own)
     except BadInput as error:
-        return kernel.name, replace(kernel, problem=error.cause)
-    free = weights.packable(kernel.name, calls) if weights else []
+        return kernel.name, [replace(kernel, problem=error.cause)]
+    # Results for several sizes would each want the weights in a layout of their own.
+    free = weights.packable(kernel.name, calls) if weights and len(shapes) == 1 else []
     packable = str(func.with_attr(LAYOUT_FREE, free).script()) if free else None
-    return (workload.key, tuple(free), *own.values()), replace(
-        kernel, script=script, shape=own, packable=packable
-    )
+    key, kernels = kernel.name, []
+    for point, shape in enumerate(shapes):
+        try:
+            # What a server would refuse is known here, so that it can't spoil the others' request.
+            key = read(prepare(script), shape)[0].key
+            kernels.append(replace(kernel, script=script, shape=shape, packable=packable, point=point))
+        except BadInput as error:
+            kernels.append(replace(kernel, problem=error.cause, point=point))
+    return (key, tuple(free), *(tuple(shape.values()) for shape in shapes)), kernels
+
+
+def _product(sizes: Mapping[Var, int]) -> int:
+    return math.prod(sizes.values())
 
 
 def passed_sizes(func: PrimFunc, call: Expr) -> dict[Expr, Expr]:
@@ -113,7 +132,7 @@ def passed_sizes(func: PrimFunc, call: Expr) -> dict[Expr, Expr]:
     return given
 
 
-def _sizes(func: PrimFunc, call: Expr, shape: Mapping[str, int]) -> dict[Var, int]:
+def _sizes(func: PrimFunc, call: Expr, shape: Shape) -> dict[Var, int]:
     given, sizes = passed_sizes(func, call), {}
     for symbol in symbols(func):
         try:
@@ -139,11 +158,14 @@ def _results(call: Expr) -> list[list[Expr] | None]:
 
 def output_of(call: Expr) -> str:
     shapes = (extents for extents in _results(call) if extents)
-    text = ", ".join("x".join(f"({e})" if scalars(e) else str(int(e)) for e in shape) for shape in shapes)
-    return re.sub(r"T\.int\d+\((\d+)\)", r"\1", text)
+    return ", ".join("x".join(map(_factor, shape)) for shape in shapes)
 
 
-def _check_shape(mod: Module, shape: Mapping[str, int]) -> None:
+def _factor(extent: Expr) -> str:
+    return f"({extent_text(extent)})" if scalars(extent) else str(int(extent))
+
+
+def _check_shape(mod: Module, shape: Shape) -> None:
     params = (param for _, func in relax_functions(mod) for param in func.params)
     found = (var for p in params for var in relax.analysis.definable_tir_vars_in_type(p.ty))
     names = list(dict.fromkeys(str(var.name) for var in found))

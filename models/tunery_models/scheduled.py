@@ -1,9 +1,10 @@
 """Puts results' scripts into a module, in the form that TVM's own build takes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import tvm
 
+from tunery_backends.dispatch import dispatching
 from tunery_backends.interface import MENDED
 from tunery_backends.registry import BACKENDS, backend_of
 from tunery_core.nodes import PrimFunc
@@ -25,17 +26,21 @@ FINISHED = {"tirx.is_scheduled": True, "op_pattern": OPAQUE, MENDED: True}
 def with_schedules(mod: Module, results: Mapping[Kernel, Result], default: Json | None = None) -> Module:
     """Its target is one that the results were verified with, and the `default` only if there are none.
 
-    With neither, it is for a GPU that is not known yet.
+    With neither, it is for a GPU that is not known yet. A function with results at several sizes picks
+    among them when it runs.
     """
     target = max((result.target for result in results.values()), key=_reach, default=default)
     mod, present = mod.clone(), {str(name.name_hint) for name in mod.get_global_vars()}
     packers: dict[str, list[Packer]] = {}
-    for kernel, result in results.items():
-        if present.isdisjoint(kernel.functions):
+    by_function: dict[tuple[str, ...], dict[str, Result]] = {}
+    for kernel, result in sorted(results.items(), key=lambda pair: tuple(pair[1].shape.values())):
+        by_function.setdefault(kernel.functions, {})[result.id] = result
+    for functions, found in by_function.items():
+        if not (names := present.intersection(functions)):
             continue
-        func, own = _finished(result)
-        for name in present.intersection(kernel.functions):
-            packers[name] = own
+        only = _finished(*found.values()) if len(found) == 1 else None
+        for name in names:
+            func, packers[name] = only or (_picking(mod[name], list(found.values())), [])
             symbol = mod[name].attrs.get("global_symbol")
             mod.update_func(
                 mod.get_global_var(name), func.with_attr("global_symbol", symbol) if symbol else func
@@ -44,6 +49,10 @@ def with_schedules(mod: Module, results: Mapping[Kernel, Result], default: Json 
     for backend in [backend_of(target)] if target else [b for b in BACKENDS.values() if not b.on_host]:
         mod = backend.models.marked(mod if backend.on_host else with_unscheduled_as_operators(mod), target)
     return mod.with_attr("target", tvm.target.Target(target)) if target else mod
+
+
+def _picking(func: PrimFunc, results: Sequence[Result]) -> PrimFunc:
+    return dispatching(func, results)[0].with_attrs(FINISHED)
 
 
 def _finished(result: Result) -> tuple[PrimFunc, list[Packer]]:

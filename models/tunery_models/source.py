@@ -69,3 +69,8 @@ class Source(ABC):
     def examples(self) -> Mapping[int, Array]:
         """By position, valid values for inputs that random ones may not suit."""
         return {}
+
+    @property
+    def fixed(self) -> Mapping[str, Array]:
+        """The inputs that decide a shape or an axis. The module takes no other values for them."""
+        return {}

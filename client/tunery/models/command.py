@@ -1,20 +1,26 @@
-"""`tunery tune model.onnx`."""
+"""`tunery tune model.onnx` and `tunery best model.onnx`."""
 
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunery import display
 from tunery.backend import default_backend
-from tunery.models.library import save_model
+from tunery.models.library import save_module
 from tunery.models.report import ModelReport
 from tunery.models.table import show_misses, show_table
-from tunery.models.tuning import tune_module
+from tunery.models.tuning import look_up_module, tune_module
 from tunery.shipping.folder import check_folder
-from tunery_core.errors import BadInput
-from tunery_core.wire import JobRequest
+from tunery_core.errors import BadInput, TuningFailed
+from tunery_core.wire import JobRequest, Question
+from tunery_models.graph import Module
 from tunery_models.onnx.file import load_onnx, parse_shapes
+
+if TYPE_CHECKING:
+    from tunery_models.onnx.source import OnnxSource
+
+Inputs = Mapping[str, Any] | None
 
 
 def tune_onnx(
@@ -23,7 +29,7 @@ def tune_onnx(
     shape: Sequence[str] | None,
     output: Path | None,
     as_json: bool,
-    inputs: Mapping[str, Any] | None = None,
+    inputs: Inputs = None,
     hints: object = None,
     pack: bool = False,
     no_wait: bool = False,
@@ -32,39 +38,90 @@ def tune_onnx(
     """`options` are a job's. Returns whether a job ended without a result."""
     if len(files) > 1:
         raise BadInput("an ONNX model is tuned on its own; give no other file with it")
-    for flag, given in (("--hint", hints), ("--pack", pack), ("--no-wait", no_wait)):
-        if given:
-            raise BadInput(f"{flag} is for single functions, and can't be used with an ONNX model")
-    asked, shapes = JobRequest.checked({"script": "", **options}), parse_shapes(shape or [])
-    try:
-        source = load_onnx(files[0], shapes, inputs)
-        fixed = source.fixed
-    except BadInput as error:
-        raise BadInput(f"{files[0]}: {error}") from None
-    if output:
-        check_folder(output)
-    for name, value in fixed.items():
-        display.err.print(
-            f"{name} decides a shape or an axis, so the model takes only {value.tolist()} for it"
-        )
+    _refuse({"--hint": hints, "--pack": pack, "--no-wait": no_wait})
+    asked = JobRequest.checked({"script": "", **options})
+    source = _loaded(files[0], shape, inputs, output)
     reports: list[ModelReport] = []
-    tuned = tune_module(default_backend(), source, asked, reports.append, inputs)
+    tuned = tune_module(default_backend(), source, asked, source.varying, reports.append, inputs)
     (report,) = reports
     if as_json:
         _show_jobs(report)
     else:
         show_table(report, display.out)
     if output:
-        loader = save_model(
-            tuned, report, output, files[0].stem, {source.names.index(n): v for n, v in fixed.items()}
+        if report.misses == report.kernels and any(kernel.job for kernel in report.kernels):
+            raise TuningFailed("no kernel has a verified schedule, so no library was written")
+        _save(tuned, output, files[0].stem, as_json)
+    return any(kernel.job and kernel.job.best is None for kernel in report.kernels)
+
+
+def best_onnx(
+    file: Path,
+    *,
+    shape: Sequence[str] | None,
+    output: Path | None,
+    as_json: bool,
+    inputs: Inputs = None,
+    pack: bool = False,
+    **options: Any,
+) -> bool:
+    """`options` are a question's. Returns whether a result is missing."""
+    _refuse({"--pack": pack})
+    question, source = Question.checked(options), _loaded(file, shape, inputs, output)
+    tuned, report = look_up_module(default_backend(), source, question, source.varying, inputs)
+    if as_json:
+        _show_results(report)
+    else:
+        show_table(report, display.out)
+    if missing := sum(kernel.lacking > 0 for kernel in report.kernels):
+        display.err.print(
+            f"error: {file} has no result for {missing} of its kernels at this target and shape; "
+            "get them with `tunery tune`" + ". Nothing is written" * bool(output)
         )
-        (display.err if as_json else display.out).print(f"{loader} runs the model")
-    return any(kernel.job and kernel.job.best is None for kernel in report.misses)
+    elif output:
+        _save(tuned, output, file.stem, as_json)
+    return bool(missing)
+
+
+def _refuse(flags: Mapping[str, object]) -> None:
+    for flag, given in flags.items():
+        if given:
+            raise BadInput(f"{flag} is for single functions, and can't be used with an ONNX model")
+
+
+def _loaded(file: Path, shape: Sequence[str] | None, inputs: Inputs, output: Path | None) -> "OnnxSource":
+    shapes = parse_shapes(shape or [])
+    try:
+        source = load_onnx(file, shapes, inputs)
+        fixed = source.fixed
+    except BadInput as error:
+        raise BadInput(f"{file}: {error}") from None
+    if output:
+        check_folder(output)
+    for name, value in fixed.items():
+        display.err.print(
+            f"{name} decides a shape or an axis, so the model takes only {value.tolist()} for it"
+        )
+    return source
+
+
+def _save(tuned: Module, folder: Path, name: str, as_json: bool) -> None:
+    (display.err if as_json else display.out).print(f"{save_module(tuned, folder, name)} runs the model")
 
 
 def _show_jobs(report: ModelReport) -> None:
     for kernel in report.kernels:
         if kernel.job:
             more = {"calls": kernel.calls, "share": kernel.share, "new_trials": kernel.trials}
-            print(json.dumps(kernel.job.model_dump(mode="json") | more), flush=True)
+            results = [result.model_dump(mode="json") for result in kernel.results]
+            several = {"results": results} if len(results) > 1 else {}
+            print(json.dumps(kernel.job.model_dump(mode="json") | more | several), flush=True)
+    show_misses(report)
+
+
+def _show_results(report: ModelReport) -> None:
+    for kernel in report.kernels:
+        for result in kernel.results:
+            more = {"name": kernel.name, "calls": kernel.calls, "share": kernel.share}
+            print(json.dumps(result.model_dump(mode="json") | more), flush=True)
     show_misses(report)

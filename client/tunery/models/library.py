@@ -1,18 +1,21 @@
 """A tuned model as a shared library, with a few lines that run it on TVM's runtime alone."""
 
-from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import tvm
+from tvm import relax
 
-from tunery.models.report import ModelReport
+from tunery.models.contents import contents_of
 from tunery.shipping.folder import loader_of, plain_name, replacing
 from tunery.shipping.loader import loading
 from tunery_backends.registry import backend_of
 from tunery_core.coverage import sample_of
 from tunery_core.errors import Error, TuningFailed
-from tunery_core.tensors import Array
-from tunery_models.graph import Module, dimensions
+from tunery_core.ir import scalars
+from tunery_core.nodes import Expr
+from tunery_models.checking.inputs import Sizes, extent_of
+from tunery_models.graph import Module, extent_text
 from tunery_models.lowering import last_line
 
 _LOADER = '''"""Runs a model that was tuned by Tunery. It needs only NumPy and the runtime of TVM {version}.
@@ -23,9 +26,12 @@ Kernels with a verified schedule: {verified} of {kernels}{how}. Any others have 
 {loading}
 from tvm.runtime import Tensor, device, tensor
 from tvm.runtime.vm import VirtualMachine
+from tvm_ffi import Array, Shape
 
-# Name, shape and dtype, in the order in which the model takes them.
+# Name, shape and dtype, in the order in which the model takes them. A dimension that is text may vary.
 INPUTS = {inputs!a}
+# Sizes that those were tuned for.
+SIZES = {sizes!a}
 # By position, the inputs that decide a shape or an axis, and the one value that each may have.
 FIXED = {fixed!a}
 
@@ -39,25 +45,48 @@ def run(*arrays):
         if position < len(arrays) and np.asarray(arrays[position]).tolist() != value:
             raise ValueError(f"the model was built for {{INPUTS[position][0]}} = {{value}} only")
     threads_with_a_pool().add(threading.get_ident())
-    outputs = machine["main"](*(tensor(array, DEVICE) for array in arrays))
-    parts = [outputs] if isinstance(outputs, (Tensor, tuple, int)) else outputs
-    return [part.numpy() if isinstance(part, Tensor) else np.array(part) for part in parts]
+    if len(arrays) != len(INPUTS):
+        raise ValueError(f"the model takes {{len(INPUTS)}} inputs, not {{len(arrays)}}")
+    pairs = zip(arrays, INPUTS)
+    return _arrays(machine[{entry!r}](*(_argument(value, dtype) for value, (_, _, dtype) in pairs)))
+
+
+def _argument(value, dtype):
+    if dtype == "shape":
+        return Shape(value)
+    if isinstance(value, (list, tuple)) and dtype is None:
+        return [_argument(field, None) for field in value]
+    return value if dtype in ("scalar", None) and not isinstance(value, np.ndarray) else tensor(value, DEVICE)
+
+
+def _arrays(output):
+    if isinstance(output, (Array, list)):
+        return [array for part in output for array in _arrays(part)]
+    return [output.numpy() if isinstance(output, Tensor) else np.array(output)]
+
+
+def _example(position, shape, dtype):
+    if shape is None:
+        raise SystemExit(f"{{INPUTS[position][0]}} has no fixed type; call run() with a value for it")
+    sizes = [SIZES.get(extent, extent) for extent in shape]
+    if dtype in ("shape", "scalar"):
+        return sizes if dtype == "shape" else 1
+    return np.full(sizes, FIXED.get(position, 1), dtype)
 
 
 if __name__ == "__main__":
-    ones = (np.full(shape, FIXED.get(n, 1), dtype) for n, (_, shape, dtype) in enumerate(INPUTS))
-    for output in run(*ones):
+    for output in run(*(_example(n, shape, dtype) for n, (_, shape, dtype) in enumerate(INPUTS))):
         print(output.dtype, output.shape)
 '''
 
 
-def save_model(
-    tuned: Module, report: ModelReport, folder: Path, name: str, fixed: Mapping[int, Array] | None = None
-) -> Path:
-    """Its shapes must be fixed, and so are the values of the inputs in `fixed`. Returns the loader."""
-    results = [kernel.result for kernel in report.kernels if kernel.result]
-    if not results and any(kernel.job for kernel in report.kernels):
+def save_module(tuned: Module, folder: Path, name: str) -> Path:
+    """Returns the loader."""
+    contents = contents_of(tuned)
+    if "target" not in tuned.attrs:
         raise TuningFailed("no kernel has a verified schedule, so no library was written")
+    results, sizes = contents.results, dict[str, int]()
+    inputs = [(str(p.name), *_described(p.ty, contents.sizes, sizes)) for p in tuned[contents.entry].params]
     target = dict(tuned.attrs["target"].export())
     # With nothing to tune, only the target says what the library needs.
     device = results[0].device if results else target.get("arch") or target["mcpu"]
@@ -65,15 +94,15 @@ def save_model(
     library = f"lib{name}.so"
     text = _LOADER.format(
         version=tvm.__version__,
-        verified=len(results),
-        kernels=len(report.kernels),
+        verified=contents.scheduled,
+        kernels=contents.kernels,
         how=f", never timed, and checked in the emulator{sample_of(results)}"
         * any(result.verified_on == "emulator" for result in results),
         loading=loading(device, target),
-        inputs=[
-            (str(p.name), tuple(map(int, dimensions(p) or ())), str(p.ty.dtype)) for p in tuned["main"].params
-        ],
-        fixed={position: value.tolist() for position, value in (fixed or {}).items()},
+        entry=contents.entry,
+        inputs=inputs,
+        sizes=sizes,
+        fixed=contents.fixed,
         device=backend.kind,
         library=library,
     )
@@ -86,3 +115,24 @@ def save_model(
         (staging / f"{name}.scheduled.py").write_text(f"{tuned.script()}\n", "utf-8")
         loader_of(staging, name).write_text(text, "utf-8")
     return loader_of(folder, name)
+
+
+def _described(kind: Any, tuned_for: Sizes, sizes: dict[str, int]) -> tuple[Any, str | None]:
+    """An input's shape and dtype, for the loader. The dimensions that may vary go into `sizes`."""
+
+    def dimension(extent: Expr) -> int | str:
+        size = extent_of(extent, tuned_for)
+        if not scalars(extent):
+            return size
+        sizes[text := extent_text(extent)] = size
+        return text
+
+    if isinstance(kind, tvm.ir.PrimType):
+        return (), "scalar"
+    is_shape = isinstance(kind, relax.ShapeType)
+    if not is_shape and not (isinstance(kind, relax.TensorType) and kind.dtype):
+        return None, None
+    extents = getattr(kind if is_shape else kind.shape, "values", None)
+    return None if extents is None else tuple(map(dimension, extents)), "shape" if is_shape else str(
+        kind.dtype
+    )

@@ -19,11 +19,13 @@ class KernelReport:
     share: float | None
     result: Result | None
     problem: str | None
-    # Its last job, and the trials that this call's jobs made. A lookup has neither.
+    # Its last job, or one that failed, and the trials that this call's jobs made. A lookup has neither.
     job: Job | None
     trials: int
     # All that it picks among when it runs. `result` is the one for the largest sizes.
     results: tuple[Result, ...] = ()
+    # At how many of the tuned shapes a job could give it a result, and none has.
+    lacking: int = 0
 
     @property
     def name(self) -> str:

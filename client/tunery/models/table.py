@@ -48,6 +48,12 @@ def show_table(report: ModelReport, console: Console = display.err) -> None:
 def show_misses(report: ModelReport) -> None:
     for kernel in report.misses:
         display.err.print(f"{kernel.name} ({kernel.output}) is left as it was: {kernel.problem}")
+    for kernel in report.kernels:
+        if kernel.result and kernel.lacking:
+            display.err.print(
+                f"{kernel.name} ({kernel.output}) has no result at {kernel.lacking} of the shapes, "
+                "and runs the nearest one there"
+            )
 
 
 def _measured(result: Result, timed: bool) -> str:

@@ -95,6 +95,7 @@ class Tally:
             tuned = sorted((k for k in kernels if k in self.results), key=_size)
             found = {self.results[kernel].id: self.results[kernel] for kernel in tuned}
             results, last = tuple(map(Result.of, found.values())), (tuned or kernels)[-1]
+            lacking = [kernel for kernel in kernels if kernel not in self.results and not kernel.problem]
             return KernelReport(
                 functions=last.functions,
                 output=last.output,
@@ -102,9 +103,10 @@ class Tally:
                 share=sum(sum(shares[k]) for k in tuned) / len(self._points) if tuned else None,
                 result=results[-1] if results else None,
                 problem=None if results else self.problems[last],
-                job=self._jobs.get(last),
+                job=self._jobs.get([*lacking, last][0]),
                 trials=sum(self._trials[kernel] for kernel in kernels),
                 results=results,
+                lacking=len(lacking),
             )
 
         rows = map(row, self._functions.values())

@@ -1,14 +1,15 @@
 """The two ways to schedule a model: by tuning, and by lookup alone. Both compare it with its source."""
 
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import tvm
 import tvm_ffi
 
-from tunery.backend import Backend
+from tunery.backend import Backend, job_requests
+from tunery.models.contents import with_contents
 from tunery.models.report import ModelReport
 from tunery.models.search import look_up, search
 from tunery.models.tally import Tally
@@ -19,18 +20,21 @@ from tunery_core.wire import JobRequest, Json, Question
 from tunery_models.checking.check import Check, lower_source
 from tunery_models.checking.inputs import given_inputs
 from tunery_models.graph import Module, relax_functions
-from tunery_models.kernels import kernels_of
+from tunery_models.kernels import Shape, kernels_of
 from tunery_models.lowering import fused, fusions
 from tunery_models.relax_source import RelaxSource, entries
 from tunery_models.scheduled import with_schedules
 from tunery_models.source import Source
 
 Reporter = Callable[[ModelReport], object]
+# For each symbolic dimension, the size or the sizes to tune for.
+Shapes = Mapping[str, int | Sequence[int]]
 
 
 class CheckedModel:
     """A model that is lowered, and agrees with its source. `inputs` are for its first function.
 
+    It is tuned at each combination of the sizes in `shape`.
     With `look_up` its tally starts with the stored results, and a fusion with none gives way to its parts.
     With `pack` its kernels may have their weights packed.
     """
@@ -38,28 +42,29 @@ class CheckedModel:
     def __init__(
         self,
         model: Any,
-        shape: Mapping[str, int] | None,
+        shape: Shapes | None,
         inputs: Any,
         look_up: Callable[[Tally], None] | None = None,
         pack: bool = False,
     ) -> None:
-        self._pack = pack
+        self._pack, asked = pack, points_of(shape)
         first, *others = _sources(model)
         given, sizes = given_inputs(first, inputs)
-        tuned_for = {**first.sizes, **sizes, **(shape or {})}
+        points = [{**first.sizes, **sizes, **point} for point in asked]
         groups, self._lowered = lower_source(first)
-        self.tally = Tally(kernels_of(self._lowered, tuned_for, pack))
+        self.tally = Tally(kernels_of(self._lowered, points, pack))
         if look_up:
             look_up(self.tally)
-            self._fall_back_on_parts(groups, tuned_for, look_up)
-        self.checks = [Check(first, self._lowered, given, tuned_for | sizes)]
-        self.checks += [Check(other, self._lowered, {}, tuned_for) for other in others]
+            self._fall_back_on_parts(groups, points, look_up)
+        self._first, self._sizes = first, points[0]
+        self.checks = [Check(first, self._lowered, given, points[0] | sizes, points)]
+        self.checks += [Check(other, self._lowered, {}, points[0], points) for other in others]
 
     def _fall_back_on_parts(
-        self, groups: Module, shape: Mapping[str, int], look_up: Callable[[Tally], None]
+        self, groups: Module, points: Sequence[Shape], look_up: Callable[[Tally], None]
     ) -> None:
         def looked_up(apart: Collection[str]) -> tuple[Module, Tally]:
-            look_up(tally := Tally(kernels_of(lowered := fused(groups, apart), shape, self._pack)))
+            look_up(tally := Tally(kernels_of(lowered := fused(groups, apart), points, self._pack)))
             return lowered, tally
 
         missing = {name: parts for name, parts in fusions(groups).items() if name not in self.tally.found}
@@ -78,36 +83,53 @@ class CheckedModel:
         if any(result.verified_on != "emulator" for result in self.tally.results.values()):
             for check in self.checks:
                 check.tuned(tuned, schedule)
-        return tuned
+        return with_contents(tuned, self.tally.report(), self._first, self._sizes)
 
     def report(self) -> ModelReport:
         return replace(self.tally.report(), check_seconds=sum(check.seconds for check in self.checks))
 
 
+def points_of(shape: Shapes | None) -> list[dict[str, int]]:
+    """Every combination of its sizes, the least first."""
+    if not isinstance(shape, Mapping | None):
+        raise BadInput('shape must be a dict, such as {"tokens": [1, 16, 128]}')
+    points = [request.shape or {} for request in job_requests("", shape)]
+    return sorted(points, key=lambda point: tuple(point.values()))
+
+
 def tune_module(
-    backend: Backend, mod: Any, asked: JobRequest, report: Reporter, inputs: Any = None
+    backend: Backend, mod: Any, asked: JobRequest, shape: Shapes | None, report: Reporter, inputs: Any = None
 ) -> Module:
     device = backend.device(Question(target=asked.target, emulate=asked.emulate))
-    model = CheckedModel(mod, asked.shape, inputs, pack=_packs(device.target))
+    model = CheckedModel(mod, shape, inputs, pack=_packs(device.target))
     search(backend, model.tally, asked)
     tuned = model.scheduled(device.target)
     report(model.report())
     return tuned
 
 
-def lookup_pass(backend: Backend, question: Question, report: Reporter, inputs: Any = None) -> Any:
-    def apply(mod: Module, _: Any) -> Module:
-        try:
-            target = backend.lookup_device(Question(target=question.target, emulate=question.emulate)).target
-        except NotFound:
-            target = None
-        model = CheckedModel(
-            mod, question.shape, inputs, lambda tally: look_up(backend, tally, question), _packs(target)
-        )
-        scheduled = model.scheduled(target)
-        report(model.report())
-        return scheduled if model.tally.results or "target" in mod.attrs else scheduled.without_attr("target")
+def look_up_module(
+    backend: Backend, mod: Any, question: Question, shape: Shapes | None, inputs: Any = None
+) -> tuple[Module, ModelReport]:
+    try:
+        target = backend.lookup_device(question).target
+    except NotFound:
+        target = None
+    model = CheckedModel(mod, shape, inputs, lambda tally: look_up(backend, tally, question), _packs(target))
+    return model.scheduled(target), model.report()
 
+
+def lookup_pass(
+    backend: Backend, question: Question, shape: Shapes | None, report: Reporter, inputs: Any = None
+) -> Any:
+    def apply(mod: Module, _: Any) -> Module:
+        scheduled, found = look_up_module(backend, mod, question, shape, inputs)
+        report(found)
+        has_target = len(found.misses) < len(found.kernels) or "target" in mod.attrs
+        return scheduled if has_target else scheduled.without_attr("target")
+
+    # A bad shape is refused as the pass is made.
+    points_of(shape)
     # Or they would come out of the pass as RuntimeError.
     for kind in (BadInput, TuningFailed):
         tvm_ffi.register_error(kind.__name__, kind)

@@ -1,10 +1,14 @@
 """A model's two checks: of its rewritten graph, before any tuning, and of the tuned module."""
 
 import bisect
+import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+from tvm.relax import analysis
 
 from tunery_core.errors import BadInput, TuningFailed
 from tunery_models.checking.comparison import Expectation
@@ -20,6 +24,9 @@ from tunery_models.source import Source
 
 Build = Callable[[Module], Executable | None]
 
+# The most tuned shapes that a model is checked at. Each kernel has been checked at all of its own.
+_POINTS = 4
+
 
 def lower_source(source: Source) -> tuple[Module, Module]:
     """The `grouped` module, and the `fused` one. An error names the operator."""
@@ -32,16 +39,44 @@ def lower_source(source: Source) -> tuple[Module, Module]:
 
 
 class Check:
-    """Of one function. Making it checks `lowered` on this CPU."""
+    """Of one function. Making it checks `lowered` on this CPU, at `sizes` and at some tuned `points`."""
 
-    def __init__(self, source: Source, lowered: Module, given: Mapping[int, Any], sizes: Sizes) -> None:
+    def __init__(
+        self,
+        source: Source,
+        lowered: Module,
+        given: Mapping[int, Any],
+        sizes: Sizes,
+        points: Sequence[Sizes] = (),
+    ) -> None:
         start = time.monotonic()
         self._source, self._lowered = source, lowered
         self.expected = expectations(source, given, sizes, index_limits(lowered, source.entry, sizes))
+        self.expected += self._at_other_sizes(given, sizes, points) if len(points) > 1 else []
         fault = _fault(source, self.expected, lambda: self.unscheduled, _rewritten) or self._in_segments()
         if fault:
             raise BadInput(f"the model fails its check, first at the operator {fault}")
         self.seconds = time.monotonic() - start
+
+    def _at_other_sizes(
+        self, given: Mapping[int, Any], done: Sizes, points: Sequence[Sizes]
+    ) -> list[Expectation]:
+        """Spread from the least point to the greatest, and at a size in between that was not tuned."""
+        source = self._source
+        params = source.module[source.entry].params
+        kept = {n: x for n, x in given.items() if not analysis.tir_vars_in_type(params[n].ty)}
+
+        def at(sizes: Sizes) -> list[Expectation]:
+            return expectations(source, kept, sizes, index_limits(self._lowered, source.entry, sizes))
+
+        points = sorted(points, key=lambda point: math.prod(point.values()))
+        places = sorted({n * (len(points) - 1) // (_POINTS - 1) for n in range(_POINTS)})
+        found = [each for place in places if points[place] != done for each in at(points[place])]
+        between = {name: min(size + 1, points[-1][name]) for name, size in points[0].items()}
+        # The source itself may take only some sizes, such as even ones.
+        with contextlib.suppress(BadInput):
+            found += at(between) if between not in (done, *points) else []
+        return found
 
     @functools.cached_property
     def unscheduled(self) -> Executable:

@@ -1,8 +1,10 @@
-"""Reads an ONNX file and fixes its shapes."""
+"""Reads an ONNX file and works out its inputs' shapes."""
 
 import importlib
+import itertools
+import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +13,7 @@ from tunery_core.errors import BadInput
 from tunery_core.tensors import Array
 from tunery_models.checking.inputs import by_position
 from tunery_models.lowering import last_line
+from tunery_models.onnx.extents import Extent, identifiers, terms_of
 
 if TYPE_CHECKING:
     from tunery_models.onnx.source import OnnxSource
@@ -19,7 +22,7 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 def parse_shapes(texts: Iterable[str]) -> dict[str, list[int]]:
-    """Reads `batch=1,tokens=128` and `image=1x3x224x224`. ONNX allows any text as a name."""
+    """Reads `batch=1,tokens=16,128` and `image=1x3x224x224`. ONNX allows any text as a name."""
     shapes: dict[str, list[int]] = {}
     entry = r"\s*([^=,]+?)\s*=\s*(\d{1,19}(?:\s*[x,]\s*\d{1,19})*)\s*(?:,|$)"
     for text in texts:
@@ -33,8 +36,9 @@ def parse_shapes(texts: Iterable[str]) -> dict[str, list[int]]:
 
 
 def load_onnx(path: Path, shapes: Shapes, inputs: Mapping[str, Array] | None = None) -> "OnnxSource":
-    """`shapes` has whole shapes by the names of inputs, and single sizes by the names of dimensions.
+    """`shapes` has whole shapes by the names of inputs, and sizes by the names of dimensions.
 
+    A dimension with several sizes stays symbolic.
     The caller's `inputs` give their own shapes, and the values of any that decide a shape or an axis.
     """
     try:
@@ -45,7 +49,7 @@ def load_onnx(path: Path, shapes: Shapes, inputs: Mapping[str, Array] | None = N
     from tunery_models.onnx.source import OnnxSource
 
     model, inputs = _read(path), inputs or {}
-    return OnnxSource.of(model, _input_shapes(model, shapes, inputs), inputs)
+    return OnnxSource.of(model, *_input_shapes(model, shapes, inputs), inputs)
 
 
 def _read(path: Path) -> Any:
@@ -70,7 +74,10 @@ def _read(path: Path) -> Any:
         raise BadInput(f"its functions can't be inlined: {last_line(error)}") from error
 
 
-def _input_shapes(model: Any, shapes: Shapes, inputs: Mapping[str, Array]) -> dict[str, list[int]]:
+def _input_shapes(
+    model: Any, shapes: Shapes, inputs: Mapping[str, Array]
+) -> tuple[dict[str, list[Extent]], dict[str, list[int]]]:
+    """Also returns the sizes to tune for, by the name of each symbolic dimension."""
     weights = {weight.name for weight in model.graph.initializer}
     declared = {given.name: _declared(given) for given in model.graph.input if given.name not in weights}
     listing = "its inputs are " + ", ".join(
@@ -78,37 +85,71 @@ def _input_shapes(model: Any, shapes: Shapes, inputs: Mapping[str, Array]) -> di
         for name, dims in declared.items()
     )
     named = {dim for dims in declared.values() for dim in dims or () if isinstance(dim, str)}
-    sizes: dict[int | str, int] = {}
+    sizes, varying, whole = _given_sizes(shapes, declared, named, listing)
+    by_position(list(declared), inputs)
+    for name, array in inputs.items():
+        _check_input(name, array.shape, whole.get(name, declared[name]), sizes)
+    whole |= {name: list(array.shape) for name, array in inputs.items()}
+    sums = {dim: terms for dim in named if (terms := terms_of(dim, named))}
+    missing: dict[str, str] = {}
+    for name, dims in declared.items():
+        if name not in whole and (dims is None or 0 in dims):
+            missing[name] = "x".join(str(d if isinstance(d, int) and d else 1) for d in dims or (1, 1))
+        elif name not in whole:
+            unknown = (dim for dim in dims or () if isinstance(dim, str) and dim not in sizes)
+            missing |= {dim: "1" for dim in unknown if dim not in varying and dim not in sums}
+    if missing:
+        example = ",".join(f"{name}={size}" for name, size in missing.items())
+        raise BadInput(f"{listing}; give the sizes to tune for, such as --shape {example}")
+    symbols = identifiers(varying)
+
+    def extent(dim: int | str, given: int | None) -> Extent:
+        terms = sums.get(str(dim), ())
+        if dim in varying or any(term in varying for term in terms):
+            terms = (dim,) if dim in varying else terms
+            return tuple(symbols[str(term)] if term in varying else sizes.get(term, term) for term in terms)
+        if given is not None:
+            return given
+        return sizes[dim] if dim in sizes else sum(int(sizes.get(term, term)) for term in terms or (dim,))
+
+    def extents(name: str) -> list[Extent]:
+        pairs = itertools.zip_longest(declared[name] or (), whole.get(name, ()))
+        return [extent(dim or 0, given) for dim, given in pairs]
+
+    return {name: extents(name) for name in declared}, {symbols[dim]: each for dim, each in varying.items()}
+
+
+def _given_sizes(
+    shapes: Shapes, declared: Mapping[str, list[int | str] | None], named: Collection[str], listing: str
+) -> tuple[dict[int | str, int], dict[str, list[int]], dict[str, list[int]]]:
+    """The dimensions with one size, those with several, and the inputs whose whole shape is given."""
+    sizes, varying, whole = dict[int | str, int](), dict[str, list[int]](), dict[str, list[int]]()
     for name, extents in shapes.items():
         if name not in declared and name not in named:
             raise BadInput(f"shape names {name}, which is neither an input nor a dimension; {listing}")
         if not all(0 < extent <= limits.BUFFER_ELEMENTS for extent in extents):
             raise BadInput(f"shape: each size of {name} must be from 1 to {limits.BUFFER_ELEMENTS}")
-        if name not in declared and len(extents) != 1:
-            raise BadInput(f"a model is tuned for one size of {name} at a time, not {len(extents)}")
-        dims = declared.get(name, [name])
-        if dims is not None and len(dims) != len(extents):
+        dims = declared.get(name)
+        # An input and a dimension may have one name.
+        if name in named and len(dims or ()) != len(extents):
+            dims, extents = [name], sorted(set(extents))
+            if len(extents) > 1:
+                varying[name] = extents
+                continue
+        elif dims is not None and len(dims) != len(extents):
             raise BadInput(f"shape gives {name} {len(extents)} dimensions; {listing}")
+        else:
+            whole[name] = list(extents)
         for dim, extent in zip(dims or (), extents, strict=False):
             if dim and (sizes.setdefault(dim, extent) if isinstance(dim, str) else dim) != extent:
                 raise BadInput(f"shape gives {name} the size {extent} where it has {sizes.get(dim, dim)}")
-    by_position(list(declared), inputs)
-    for name, array in inputs.items():
-        _check_input(name, array.shape, shapes.get(name, declared[name]), sizes)
-    shapes = {**shapes, **{name: array.shape for name, array in inputs.items()}}
-    missing: dict[str, str] = {}
-    for name, dims in declared.items():
-        if name not in shapes and (dims is None or 0 in dims):
-            missing[name] = "x".join(str(d if isinstance(d, int) and d else 1) for d in dims or (1, 1))
-        elif name not in shapes:
-            missing |= {dim: "1" for dim in dims or () if isinstance(dim, str) and dim not in sizes}
-    if missing:
-        example = ",".join(f"{name}={size}" for name, size in missing.items())
-        raise BadInput(f"{listing}; give the sizes to tune for, such as --shape {example}")
-    return {
-        name: list(shapes[name]) if name in shapes else [int(sizes.get(dim, dim)) for dim in dims or ()]
-        for name, dims in declared.items()
-    }
+    if both := [name for name in varying if name in sizes]:
+        raise BadInput(
+            f"shape gives {both[0]} several sizes, and in an input's shape the one size {sizes[both[0]]}"
+        )
+    if math.prod(map(len, varying.values())) > limits.SHAPES:
+        raise BadInput(f"shape: more than {limits.SHAPES} combinations of sizes")
+    return sizes, varying, whole
 
 
 def _check_input(

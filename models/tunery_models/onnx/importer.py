@@ -1,14 +1,15 @@
-"""From an ONNX graph with fixed shapes to Relax.
+"""From an ONNX graph to Relax.
 
-A node is worked out at once if its operands are known. Otherwise it goes to a converter of Tunery's or of
-TVM's; and where there is none, or that fails, it is replaced by the function that ONNX defines it as.
+A node is worked out at once if its operands are known, or are sizes. Otherwise it goes to a converter of
+Tunery's or of TVM's; and where there is none, or that fails, it is replaced by the function that ONNX
+defines it as.
 """
 
 import contextlib
 import io
 import warnings
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,8 +25,10 @@ from tunery_core.ir import find
 from tunery_core.nodes import Expr
 from tunery_core.tensors import Array
 from tunery_models import widening
-from tunery_models.graph import Module, building, constant, rewriting
+from tunery_models.graph import Module, building, constant, extent_text, rewriting
 from tunery_models.lowering import last_line
+from tunery_models.onnx import shaping
+from tunery_models.onnx.extents import Extent, value_of
 from tunery_models.onnx.graphs import (
     Node,
     Opsets,
@@ -40,9 +43,12 @@ from tunery_models.onnx.operation import Operation, has_fixed_shape, shape_of, u
 from tunery_models.onnx.operators import BY_DOMAIN, EXPANDED, SETTINGS
 from tunery_models.onnx.quantized_operands import dequantized
 from tunery_models.onnx.runtime import Runtime
+from tunery_models.onnx.sizes import SizeArray, extents_of, worked_out
+from tunery_models.onnx.symbols import Symbols
 from tunery_models.quantized.tensor import Quantized
 
-# By name: an array where it is known, and else a Relax expression.
+# By name: an array where it is known, a SizeArray where it follows from symbolic sizes, and else
+# a Relax expression.
 Scope = MutableMapping[str, Any]
 
 _FAILED = "TVM can't import its operator "
@@ -56,7 +62,7 @@ _SETTING = 16
 @dataclass(frozen=True, eq=False)
 class Input:
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Extent, ...]
     dtype: np.dtype[Any]
     # The caller's own.
     value: Array | None
@@ -69,11 +75,16 @@ def import_graph(
     outputs: Sequence[str],
     opsets: Opsets,
     runtime: Runtime,
+    varying: Mapping[str, Sequence[int]],
 ) -> tuple[Module, dict[str, Array]]:
-    """Also returns the inputs that had to be fixed to the caller's values."""
-    fixed: dict[str, Array] = {}
+    """Also returns the inputs that had to be fixed to the caller's values.
+
+    `varying` has the sizes that each symbolic dimension is tuned for. Only where the shapes can't be worked
+    out for every size, as when a table is cut to a text's length, does the module take fewer.
+    """
+    fixed, assuming = dict[str, Array](), False
     while True:
-        importer = _Importer(inputs, opsets, runtime)
+        importer = _Importer(inputs, opsets, runtime, symbols := Symbols(varying, assuming))
         try:
             # TVM prints what it fails on, and warns of much.
             with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
@@ -81,15 +92,20 @@ def import_graph(
         except _Refused as refusal:
             needed = [given for given in inputs if given.name in refusal.settings and given.name not in fixed]
             values = {given.name: given.value for given in needed if given.value is not None}
-            if not needed or len(values) < len(needed):
-                raise BadInput(refusal.cause + _advice(needed, opsets)) from refusal.__cause__
-            fixed |= values
+            if needed and len(values) == len(needed):
+                fixed |= values
+            elif symbols.could_assume and not assuming:
+                assuming = True
+            else:
+                raise BadInput(refusal.cause + _advice(needed, opsets, varying)) from refusal.__cause__
 
 
-def _advice(needed: Sequence[Input], opsets: Opsets) -> str:
+def _advice(needed: Sequence[Input], opsets: Opsets, varying: Collection[str]) -> str:
     if needed:
         names = ", ".join(given.name for given in needed)
         return f"; make {names} constant in the model, or fix the value with --inputs"
+    if varying:
+        return f"; it may need one size of {', '.join(varying)}, and not several"
     version = opsets.get("", _OPSET)
     return f"; it has operator set {version}, so export it with {_OPSET} or later" * (version < _OPSET)
 
@@ -102,7 +118,8 @@ class _Refused(Exception):
 
 
 class _Importer:
-    def __init__(self, inputs: Sequence[Input], opsets: Opsets, runtime: Runtime) -> None:
+    def __init__(self, inputs: Sequence[Input], opsets: Opsets, runtime: Runtime, symbols: Symbols) -> None:
+        self._symbols = symbols
         self._inputs, self._opsets, self._runtime = inputs, opsets, runtime
         self._tvm = onnx_frontend.ONNXGraphImporter({}, "float32")
         self._builder, self._known_to_tvm = self._tvm.bb, set(onnx_frontend._get_convert_map())
@@ -116,12 +133,22 @@ class _Importer:
         for given in self._inputs:
             if given.dtype == object:
                 raise _Refused(f"its input {given.name} is text, which TVM has no tensors of")
-            kind = relax.TensorType(given.shape, given.dtype.name)
+            extents = [value_of(extent, self._symbols.by_name) for extent in given.shape]
+            kind = relax.TensorType([self._symbols.simplified(n) for n in extents], given.dtype.name)
             self._params[relax.Var(self._tvm._sanitize_name(given.name), kind)] = given
         params = {given.name: param for param, given in self._params.items()}
-        empty = {given.name: np.empty(given.shape, given.dtype) for given in self._inputs if 0 in given.shape}
+        empty = {
+            given.name: np.empty(shape_of(param), given.dtype)
+            for param, given in self._params.items()
+            if 0 in given.shape and has_fixed_shape(param)
+        }
         scope: Scope = {**weights, **params, **empty, **fixed}
-        with building(self._builder, list(self._params), attrs={"num_input": len(params)}):
+        with building(
+            self._builder,
+            list(self._params),
+            attrs={"num_input": len(params)},
+            pure=not self._symbols.by_name,
+        ):
             self._convert_all(nodes, scope)
             results = [self._output(scope[name], name) for name in outputs]
             for name, value in fixed.items():
@@ -131,7 +158,7 @@ class _Importer:
                 ]
             self._builder.emit_func_output(results[0] if len(results) == 1 else relax.Tuple(results))
         steps = [relax.transform.ConvertToDataflow(1), rewriting(widening.in_float32)]
-        return tvm.transform.Sequential(steps)(self._builder.get())
+        return tvm.transform.Sequential(steps)(_guarded(self._builder.get(), self._symbols.assertions()))
 
     def _output(self, value: Any, name: str) -> Expr:
         try:
@@ -172,12 +199,8 @@ class _Importer:
             _RANDOM
         ):
             return self._runtime.run(node, scope)
-        if node.op_type in ("Shape", "Size") and has_fixed_shape(data := scope[node.input[0]]):
-            shape, cut = np.array(shape_of(data), np.int64), attributes_of(node)
-            size = np.asarray(shape.prod())
-            return {
-                node.output[0]: size if node.op_type == "Size" else shape[cut.get("start") : cut.get("end")]
-            }
+        if not domain_of(node) and (sizes := worked_out(node, scope, self._symbols, self._runtime)):
+            return sizes
         if node.op_type == "CastLike":
             code = _type_of(scope[node.input[1]]).tensor_type.elem_type
             cast = helper.make_node("Cast", node.input[:1], node.output, to=code, **attributes_of(node))
@@ -206,13 +229,17 @@ class _Importer:
             return self._tvm._convert_operator(op, onnx_frontend.onnx_input(operands), attributes, opset)
 
         values = [scope[name] if name else None for name in node.input]
+        is_shaping = not domain_of(node) and shaping.applies(op, values)
         # TVM has no constants of under 8 bits.
-        stays = (0, 3) if op == "GatherBlockQuantized" else ()
+        stays = (0, 3) if op == "GatherBlockQuantized" else range(len(values) * is_shaping)
         operands = [
-            _expression(x) if isinstance(x, list | np.ndarray) and position not in stays else x
+            _expression(x) if isinstance(x, list | np.ndarray | SizeArray) and position not in stays else x
             for position, x in enumerate(values)
         ]
-        if converter := BY_DOMAIN.get(domain_of(node), {}).get(op):
+        if is_shaping:
+            given = values, attributes_of(node), len(node.output)
+            value = shaping.CONVERTERS[op](shaping.Shaping(self._builder, self._symbols, *given, _expression))
+        elif converter := BY_DOMAIN.get(domain_of(node), {}).get(op):
             codes = [self._quantized(x) for x in values]
             value = converter(
                 Operation(self._builder, operands, codes, attributes_of(node), count, opset, by_tvm)
@@ -229,7 +256,19 @@ class _Importer:
             value = [value] if is_one else [_field(value, n) for n in range(len(value.ty.fields))]
         if len(value) < count:
             raise ValueError(f"it gives only {len(value)} of its {count} results")
-        return {name: self._named(part) for name, part in zip(node.output, value, strict=False) if name}
+        results = {name: self._named(part) for name, part in zip(node.output, value, strict=False) if name}
+        if (
+            self._symbols.by_name
+            and any(map(_lacks_shape, results.values()))
+            and not any(map(_lacks_shape, values))
+        ):
+            shapes = (
+                " x ".join(map(extent_text, extents_of(x) or ())) or "one" for x in values if x is not None
+            )
+            raise ValueError(
+                f"its result's shape doesn't follow from those of its operands: {'; '.join(shapes)}"
+            )
+        return results
 
     def _named(self, value: Any) -> Any:
         if isinstance(value, ir.GenericConst):
@@ -290,11 +329,32 @@ class _Importer:
                     seen.add(var)
                     pending.append(self._builder.lookup_binding(var))
         found = [given for param, given in self._params.items() if param in seen]
-        is_data = any(len(given.shape) > 1 or np.prod(given.shape) > _SETTING for given in found)
+        is_data = any(len(given.shape) > 1 or not _is_short(given) for given in found)
         return [] if is_data else [given.name for given in found]
 
 
+def _is_short(given: Input) -> bool:
+    return all(isinstance(extent, int) and extent <= _SETTING for extent in given.shape)
+
+
+def _lacks_shape(value: Any) -> bool:
+    return isinstance(value, ir.Expr) and isinstance(value.ty, relax.TensorType) and extents_of(value) is None
+
+
+def _guarded(mod: Module, assertions: Sequence[Expr]) -> Module:
+    """They are known only at the end, and must come first."""
+    if not assertions:
+        return mod
+    func, nothing = mod["main"], relax.TupleType([])
+    first = relax.BindingBlock([relax.VarBinding(relax.Var("_", nothing), call) for call in assertions])
+    body = relax.SeqExpr([first, *func.body.blocks], func.body.body)
+    mod["main"] = relax.Function(func.params, body, func.ret_ty, False, func.attrs)
+    return relax.transform.Normalize()(mod)
+
+
 def _expression(value: Any) -> Expr:
+    if isinstance(value, SizeArray):
+        return value.as_tensor(relax.BlockBuilder.current())
     if isinstance(value, list):
         return relax.Tuple([_expression(part) for part in value])
     if isinstance(value, np.ndarray):
@@ -309,11 +369,11 @@ def _field(fields: Expr, number: int) -> Expr:
 
 
 def _type_of(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        dtype, shape = value.dtype, list(value.shape)
-    else:
-        dtype = np.dtype(str(value.ty.dtype))
-        shape = shape_of(value) if has_fixed_shape(value) else [None] * value.ty.ndim
+    dtype = value.dtype if isinstance(value, np.ndarray | SizeArray) else np.dtype(str(value.ty.dtype))
+    extents = extents_of(value)
+    shape = (
+        [None] * value.ty.ndim if extents is None else [n if isinstance(n, int) else None for n in extents]
+    )
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
 
 

@@ -64,11 +64,12 @@ def has_fixed_shape(value: Expr) -> bool:
     return extents is not None and not find(extents, ir.Var)
 
 
-def shape_of(x: Expr) -> list[int]:
+def shape_of(x: Expr, first: int = 0) -> list[int]:
+    """From the axis `first` on. Those before it may be symbolic."""
     extents = dimensions(x)
-    if extents is None or not all(isinstance(extent, tirx.IntImm) for extent in extents):
+    if extents is None or not all(isinstance(extent, tirx.IntImm) for extent in extents[first:]):
         raise ValueError("the shape of an operand is known only once the model runs")
-    return [int(extent) for extent in extents]
+    return [int(extent) for extent in extents[first:]]
 
 
 def like(x: Expr, value: Any) -> Expr:

@@ -7,7 +7,7 @@ from tvm import relax
 
 from tunery_core.nodes import Expr
 from tunery_models.onnx import windows
-from tunery_models.onnx.operation import Converter, Operation, like, shape_of
+from tunery_models.onnx.operation import Converter, Operation, like
 from tunery_models.onnx.quantized_operands import (
     Positions,
     along,
@@ -21,7 +21,7 @@ from tunery_models.onnx.quantized_operands import (
 from tunery_models.quantized import convolutions, matmuls
 from tunery_models.quantized.gathers import gathered
 from tunery_models.quantized.rounding import as_operand, by_range, to_codes, to_floats
-from tunery_models.quantized.tensor import Quantized, Value, dtype_of_value, extents, reshaped
+from tunery_models.quantized.tensor import Quantized, Value, dtype_of_value, extents, reshaped, same_shape
 
 op = relax.op
 
@@ -65,7 +65,7 @@ def _matrices(node: Operation, first: Positions, second: Positions) -> tuple[Qua
 
 def _shaped(product: Expr, a: Expr, b: Expr) -> Expr:
     """Without the axis that made a matrix of a vector."""
-    *batch, rows, columns = shape_of(product)
+    *batch, rows, columns = extents(product)
     return reshaped(product, [*batch, *[rows] * (a.ty.ndim > 1), *[columns] * (b.ty.ndim > 1)])
 
 
@@ -111,8 +111,8 @@ def _with_bias(node: Operation, sums: Expr, bias: Expr | None) -> Expr:
 
 
 def matmul_in_blocks(node: Operation) -> Expr:
-    weights, shape, zero = weights_in_blocks(node), shape_of(node.data), node.known(3)
-    if shape[-1:] != [node.attributes["K"]]:
+    weights, shape, zero = weights_in_blocks(node), extents(value_of(node.data)), node.known(3)
+    if not same_shape(shape[-1:], [node.attributes["K"]]):
         raise ValueError(f"its input has the shape {shape}, and K is {node.attributes['K']}")
     rounds = rounds_activations(node.attributes, None if zero is None else zero.dtype.name)
     a = reshaped(node.data, [1] * (len(shape) < 2) + shape)
@@ -152,9 +152,10 @@ def gemm(node: Operation) -> Expr:
 
 def _product(data: Expr, a: Quantized | None, b: Quantized) -> Expr | None:
     """In float32. None where the codes are of no use."""
-    if a and not a.varies_along(-1) and not b.varies_along(-2) and b.shape[-2] <= _MOST_TERMS:
+    is_short = isinstance(b.shape[-2], int) and b.shape[-2] <= _MOST_TERMS
+    if a and not a.varies_along(-1) and not b.varies_along(-2) and is_short:
         return _scaled(matmuls.of_integers(a, b), a.scale, b.scale)
-    if not b.is_known or extents(value_of(data))[-1] != b.shape[-2]:
+    if not b.is_known or not same_shape(extents(value_of(data))[-1:], b.shape[-2:-1]):
         return None
     last = len(b.shape) - 1
     return matmuls.by_weights(data, b.transposed([*range(last - 1), last, last - 1]))

@@ -1,5 +1,6 @@
 """Reads the codes, scales and zero points of ONNX's quantised operators."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,8 +9,18 @@ import ml_dtypes
 import numpy as np
 from tvm import ir
 
-from tunery_models.onnx.operation import Operation, has_fixed_shape, shape_of
-from tunery_models.quantized.tensor import Quantized, Value, dtype_of_value, extents, reshaped, unpacked
+from tunery_models.graph import dimensions
+from tunery_models.onnx.operation import Operation
+from tunery_models.quantized.tensor import (
+    Quantized,
+    Value,
+    dtype_of_value,
+    extents,
+    is_long,
+    reshaped,
+    same_shape,
+    unpacked,
+)
 
 # Among a node's operands: of codes, their scale and their zero point.
 Positions = tuple[int, int | None, int]
@@ -18,18 +29,25 @@ _CODES = re.compile("u?int[248]")
 
 
 def value_of(x: Any) -> Value:
-    """Raises if its shape is not fixed."""
+    """Raises if its shape is not known."""
     if isinstance(x, ir.GenericConst):
         return x.value.numpy()
-    if x is not None and not isinstance(x, np.ndarray):
-        shape_of(x)
+    if x is not None and not _has_shape(x):
+        raise ValueError("the shape of an operand is known only once the model runs")
     return x
+
+
+def _has_shape(x: Value) -> bool:
+    return isinstance(x, np.ndarray) or (isinstance(x, ir.Expr) and dimensions(x) is not None)
 
 
 def dequantized(operands: Sequence[Any], attributes: Mapping[str, Any]) -> Quantized | None:
     """From the three operands of a DequantizeLinear. None unless its codes are bytes or less."""
-    is_fixed = isinstance(operands[0], np.ndarray) or has_fixed_shape(operands[0])
-    if not is_fixed or not _CODES.fullmatch(dtype_of_value(operands[0])) or attributes.get("output_dtype"):
+    if (
+        not _has_shape(operands[0])
+        or not _CODES.fullmatch(dtype_of_value(operands[0]))
+        or attributes.get("output_dtype")
+    ):
         return None
     codes, scale, zero = map(value_of, operands)
     rank = len(extents(codes))
@@ -61,9 +79,14 @@ def _of_codes(
 
 
 def _checked(x: Quantized) -> Quantized:
-    counts = [-(-extent // size) for extent, size in zip(x.shape, x.blocks, strict=True)]
+    counts = [
+        -(-extent // size) if size > 1 else extent for extent, size in zip(x.shape, x.blocks, strict=True)
+    ]
     for name, own in (("scales", extents(x.scale)), ("zero points", extents(x.zero))):
-        if len(own) != len(counts) or any(n not in (1, count) for n, count in zip(own, counts, strict=True)):
+        fits = (
+            same_shape([n], [1]) or same_shape([n], [count]) for n, count in zip(own, counts, strict=False)
+        )
+        if len(own) != len(counts) or not all(fits):
             raise ValueError(f"its {name} have the shape {own}, where its codes need {counts}")
     return x
 
@@ -73,9 +96,9 @@ def along(x: Value | None, axis: int, rank: int) -> Value | None:
     if x is None:
         return None
     shape = extents(x)
-    if len(shape) > 1 and np.prod(shape) > 1:
+    if len(shape) > 1 and any(map(is_long, shape)):
         return reshaped(x, [1] * (rank - len(shape)) + shape)
-    return reshaped(x, [int(np.prod(shape)) if n == axis % rank else 1 for n in range(rank)])
+    return reshaped(x, [math.prod(shape) if n == axis % rank else 1 for n in range(rank)])
 
 
 def weights_in_blocks(node: Operation) -> Quantized:

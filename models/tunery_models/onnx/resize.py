@@ -11,7 +11,7 @@ from tunery_core.ir import is_float
 from tunery_core.nodes import Expr
 from tunery_core.tensors import Array
 from tunery_models.graph import constant
-from tunery_models.onnx.operation import Converter, Operation, like, shape_of
+from tunery_models.onnx.operation import Converter, Operation, has_fixed_shape, like, shape_of
 
 _ROUNDING: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
@@ -42,8 +42,10 @@ def resize(node: Operation) -> Expr:
         given.get("coordinate_transformation_mode", "half_pixel"),
     )
     axes = [a for a in _axes(node) if [a.before, a.scale, a.start, a.end] != [a.after, 1, 0, 1]]
+    if not has_fixed_shape(node.data) and any(axis.number == 0 for axis in axes):
+        raise ValueError("it resizes a symbolic dimension")
     if _suits_tvm(node, axes, mode, transformation):
-        sizes = shape_of(node.data)
+        sizes = _shape(node)
         for axis in axes:
             sizes[axis.number] = axis.after
         return node.by_tvm(node.data, None, None, relax.const(sizes, "int64"))
@@ -68,8 +70,15 @@ def resize(node: Operation) -> Expr:
     return relax.op.astype(x, node.dtype)
 
 
+def _shape(node: Operation) -> list[int]:
+    """A symbolic batch counts as 1. With scales it stays as it is, and sizes can't name it."""
+    if has_fixed_shape(node.data) or (node.opset >= 11 and node.known(3) is not None):
+        return shape_of(node.data)
+    return [1, *shape_of(node.data, 1)]
+
+
 def _axes(node: Operation) -> list[_Axis]:
-    shape, given = shape_of(node.data), node.attributes
+    shape, given = _shape(node), node.attributes
     numbers = [axis % len(shape) for axis in given.get("axes", range(len(shape)))]
     before = np.array([shape[number] for number in numbers], np.float32)
     if node.opset < 11:
@@ -100,7 +109,7 @@ def _suits_tvm(node: Operation, axes: list[_Axis], mode: str, transformation: st
     if mode == "nearest":
         return (transformation, given.get("nearest_mode")) == ("asymmetric", "floor")
     is_plain = transformation in ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
-    return mode == "linear" and is_plain and min(shape_of(node.data)[2:]) > 1
+    return mode == "linear" and is_plain and min(shape_of(node.data, 2)) > 1
 
 
 def _coordinates(axis: _Axis, transformation: str) -> Array:

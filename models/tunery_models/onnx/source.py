@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from tunery_core.tensors import Array
 from tunery_models.checking.rounding import rounding_of
 from tunery_models.graph import Module
+from tunery_models.onnx.extents import Extent, value_of
 from tunery_models.onnx.graphs import Node, Opsets, label, operands_of, opsets_of
 from tunery_models.onnx.importer import Input, import_graph
 from tunery_models.onnx.runtime import Runtime, rounds_its_input
@@ -30,9 +31,17 @@ class OnnxSource(Source):
     outputs: Sequence[str]
     opsets: Opsets
     runtime: Runtime
+    # The sizes to tune for, by the name of each symbolic dimension.
+    varying: Mapping[str, Sequence[int]]
 
     @classmethod
-    def of(cls, model: Any, shapes: Mapping[str, Sequence[int]], given: Mapping[str, Array]) -> "OnnxSource":
+    def of(
+        cls,
+        model: Any,
+        shapes: Mapping[str, Sequence[Extent]],
+        varying: Mapping[str, Sequence[int]],
+        given: Mapping[str, Array],
+    ) -> "OnnxSource":
         codes = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
         inputs = [
             Input(name, tuple(shape), helper.tensor_dtype_to_np_dtype(codes[name]), given.get(name))
@@ -40,11 +49,15 @@ class OnnxSource(Source):
         ]
         weights = {weight.name: numpy_helper.to_array(weight) for weight in model.graph.initializer}
         outputs, opsets = [value.name for value in model.graph.output], opsets_of(model)
-        return cls(inputs, weights, _needed(model.graph.node, outputs), outputs, opsets, Runtime(opsets))
+        return cls(
+            inputs, weights, _needed(model.graph.node, outputs), outputs, opsets, Runtime(opsets), varying
+        )
 
     @functools.cached_property
     def _imported(self) -> tuple[Module, dict[str, Array]]:
-        return import_graph(self.inputs, self.weights, self.nodes, self.outputs, self.opsets, self.runtime)
+        return import_graph(
+            self.inputs, self.weights, self.nodes, self.outputs, self.opsets, self.runtime, self.varying
+        )
 
     @property
     def module(self) -> Module:
@@ -52,8 +65,11 @@ class OnnxSource(Source):
 
     @property
     def fixed(self) -> dict[str, Array]:
-        """The inputs that decide a shape or an axis. The module takes no other values for them."""
         return self._imported[1]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: min(sizes) for name, sizes in self.varying.items()}
 
     @property
     def names(self) -> list[str]:
@@ -65,7 +81,10 @@ class OnnxSource(Source):
 
     @property
     def examples(self) -> dict[int, Array]:
-        inputs = {given.name: given for given in self.inputs}
+        inputs = {
+            given.name: (tuple(value_of(extent, self.sizes) for extent in given.shape), given.dtype)
+            for given in self.inputs
+        }
         found = {name: value for node in self.nodes for name, value in _settings(node, inputs).items()}
         return {self.names.index(name): value for name, value in (found | self.fixed).items()}
 
@@ -113,10 +132,10 @@ class OnnxSource(Source):
             return None
         values = replace(self, outputs=list(cuts.values())).run(arguments)
         inputs = [Input(name, x.shape, x.dtype, None) for name, x in zip(cuts, values, strict=True)]
-        return replace(self, inputs=[*self.inputs, *inputs], nodes=nodes, outputs=outputs), [
-            *arguments,
-            *values,
-        ]
+        # The cuts have the sizes of these arguments.
+        own = [replace(given, shape=x.shape) for given, x in zip(self.inputs, arguments, strict=True)]
+        segments = replace(self, inputs=[*own, *inputs], nodes=nodes, outputs=outputs, varying={})
+        return segments, [*arguments, *values]
 
 
 def _shaken(node: Node, values: Mapping[str, Any], noise: Noise) -> Mapping[str, Any]:
@@ -143,8 +162,11 @@ def _needed(nodes: Sequence[Node], outputs: Sequence[str]) -> list[Node]:
     return kept[::-1]
 
 
-def _settings(node: Node, inputs: Mapping[str, Input]) -> dict[str, Array]:
-    """Valid values for a node's operands that are the model's inputs, where random ones seldom are."""
+def _settings(node: Node, inputs: Mapping[str, tuple[tuple[int, ...], Any]]) -> dict[str, Array]:
+    """Valid values for a node's operands that are the model's inputs, where random ones seldom are.
+
+    `inputs` has each one's shape and dtype.
+    """
     data = inputs.get(node.input[0]) if node.input else None
     ways: dict[tuple[str, int], Any] = {
         ("Dropout", 2): np.zeros,
@@ -152,12 +174,10 @@ def _settings(node: Node, inputs: Mapping[str, Input]) -> dict[str, Array]:
         ("Slice", 2): lambda count: np.full(count, 3),
         ("Slice", 3): np.arange,
         ("Slice", 4): np.ones,
-        ("Squeeze", 1): lambda count: np.resize(
-            np.flatnonzero(np.equal(data.shape if data else 1, 1)), count
-        ),
+        ("Squeeze", 1): lambda count: np.resize(np.flatnonzero(np.equal(data[0] if data else 1, 1)), count),
     }
     return {
-        name: way(int(np.prod(given.shape))).reshape(given.shape).astype(given.dtype)
+        name: way(int(np.prod(given[0]))).reshape(given[0]).astype(given[1])
         for position, name in enumerate(node.input)
         if (given := inputs.get(name)) and (way := ways.get((node.op_type, position)))
     }

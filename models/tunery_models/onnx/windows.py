@@ -76,7 +76,9 @@ class Window:
         self.dilations = given.get("dilations") or [1] * self.rank
         self.spans = [(n - 1) * dilation + 1 for n, dilation in zip(self.kernel, self.dilations, strict=True)]
         if (mode := given.get("auto_pad", "NOTSET")).startswith("SAME"):
-            steps = zip(self.sizes, self.strides, self.spans, strict=True)
+            # With a stride of 1 the padding is the same at any size.
+            sizes = self.sizes if max(self.strides) > 1 else [1] * self.rank
+            steps = zip(sizes, self.strides, self.spans, strict=True)
             self.pads = _halved([max((n - 1) // step * step + span - n, 0) for n, step, span in steps], mode)
         else:
             self.pads = tuple((mode != "VALID" and given.get("pads")) or [0] * 2 * self.rank)
@@ -84,7 +86,7 @@ class Window:
 
     @property
     def sizes(self) -> list[int]:
-        return shape_of(self._node.data)[2:]
+        return shape_of(self._node.data, 2)
 
     @property
     def reach(self) -> list[int]:

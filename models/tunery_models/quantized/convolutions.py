@@ -20,6 +20,7 @@ from tunery_models.quantized.tensor import (
     compute,
     dtype_of_value,
     expression,
+    extents,
     normal,
     reduction,
 )
@@ -62,7 +63,7 @@ def by_weights(x: Value, weights: Quantized, geometry: Geometry) -> Expr:
 def _padded(data: Any, filler: Expr, geometry: Geometry) -> Any:
     if not any((*geometry.before, *geometry.after)):
         return data
-    batch, *sizes, channels = map(int, data.shape)
+    batch, *sizes, channels = extents(data)
     edges = list(zip(sizes, geometry.before, geometry.after, strict=True))
 
     def element(*at: Expr) -> Expr:
@@ -79,7 +80,7 @@ def _padded(data: Any, filler: Expr, geometry: Geometry) -> Any:
 
 def _sums(data: Any, filters: Sequence[int], geometry: Geometry, term: Callable[[Expr, Place], Expr]) -> Any:
     """`term` takes an element of `data`, and the place of its weight."""
-    (batch, *sizes, channels), (*window, depth, outputs) = map(int, data.shape), filters
+    (batch, *sizes, channels), (*window, depth, outputs) = extents(data), filters
     if channels != depth * geometry.groups or outputs % geometry.groups:
         raise ValueError(f"its weights don't fit {channels} channels in {geometry.groups} groups")
     taps, k = [reduction(extent, f"tap{axis}") for axis, extent in enumerate(window)], reduction(depth, "k")

@@ -3,23 +3,26 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
 from tvm import relax, te, tirx
 
 from tunery_core.nodes import Expr
 from tunery_models.lowering import TAKES_EPILOGUE
 from tunery_models.quantized.rounding import by_blocks
 from tunery_models.quantized.tensor import (
+    Extent,
     Kernel,
     Place,
     Quantized,
     Value,
+    broadcast_shape,
     code_in,
     compute,
     extents,
+    is_long,
     normal,
     packed,
     reduction,
+    same_shape,
 )
 
 
@@ -27,7 +30,7 @@ def of_integers(a: Quantized, b: Quantized) -> Expr:
     """The exact sums of the codes less their zero points, in int32. The scales are left to the caller."""
     kernel = Kernel()
     left, right = centred(kernel, a), centred(kernel, b)
-    if a.shape[-1] != b.shape[-2]:
+    if not same_shape(a.shape[-1:], b.shape[-2:-1]):
         raise ValueError(f"its operands have the shapes {a.shape} and {b.shape}")
     k = reduction(a.shape[-1], "k")
 
@@ -35,7 +38,7 @@ def of_integers(a: Quantized, b: Quantized) -> Expr:
         *batch, row, column = at
         return te.sum(left([*_own(batch, a.shape), row, k]) * right([*_own(batch, b.shape), k, column]), k)
 
-    shape = [*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]]
+    shape = [*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]]
     return kernel.emit("integer_matmul", TAKES_EPILOGUE, compute(shape, element, "sums"))
 
 
@@ -54,7 +57,7 @@ def by_weights(a: Value, weights: Quantized) -> Expr:
         x, y = left(*_own(batch, given), row, k), right(*_own(batch, weights.shape), column, k)
         return te.sum(x.astype("float32") * y.astype("float32"), k)
 
-    shape = [*np.broadcast_shapes(given[:-2], weights.shape[:-2]), given[-2], weights.shape[-2]]
+    shape = [*broadcast_shape(given[:-2], weights.shape[:-2]), given[-2], weights.shape[-2]]
     return kernel.emit("dequantized_matmul", TAKES_EPILOGUE, compute(shape, element, "sums"))
 
 
@@ -87,7 +90,7 @@ def of_rounded_blocks(a: Value, weights: Quantized) -> Expr:
     return kernel.emit("blockwise_matmul", TAKES_EPILOGUE, compute(shape, element, "sums"))
 
 
-def _own(batch: Sequence[Expr], shape: Sequence[int]) -> list[Expr]:
+def _own(batch: Sequence[Expr], shape: Sequence[Extent]) -> list[Expr]:
     """An operand's batch indices."""
     own = zip(batch[len(batch) + 2 - len(shape) :], shape, strict=False)
-    return [index if extent > 1 else tirx.IntImm("int64", 0) for index, extent in own]
+    return [index if is_long(extent) else tirx.IntImm("int64", 0) for index, extent in own]

@@ -15,6 +15,7 @@ from tunery_models.quantized.tensor import (
     dtype_of_value,
     expression,
     extents,
+    is_long,
     normal,
     reduction,
     reshaped,
@@ -50,7 +51,7 @@ def as_operand(x: Value) -> Expr:
     One number keeps an axis. TVM would write a scalar into the kernel, which no other layer could then share.
     """
     shape = extents(x)
-    first = next((axis for axis, extent in enumerate(shape) if extent > 1), len(shape) - 1)
+    first = next((axis for axis, extent in enumerate(shape) if is_long(extent)), len(shape) - 1)
     x = reshaped(x, shape[first:])
     return expression(x.astype(np.float32)) if isinstance(x, np.ndarray) else normal(op.astype(x, "float32"))
 

@@ -1,18 +1,22 @@
 """A tensor of integer codes, which stand for `(code - zero) * scale`."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from tvm import relax, te, tirx
+from tvm import ir, relax, te, tirx
 
+from tunery_core.ir import same, scalars, substitute
 from tunery_core.nodes import Expr
 from tunery_core.tensors import Array
 from tunery_models.graph import constant, dimensions
 
-# An array where it is known as the model is built, and else a Relax expression of a fixed shape.
+# An array where it is known as the model is built, and else a Relax expression of a known shape.
 Value = Any
+# A number, or an expression in the model's symbolic dimensions.
+Extent = Any
 Place = Sequence[Expr]
 
 
@@ -29,7 +33,7 @@ class Quantized:
     bits: int = 8
 
     @property
-    def shape(self) -> list[int]:
+    def shape(self) -> list[Extent]:
         return extents(self.codes)
 
     @property
@@ -37,7 +41,7 @@ class Quantized:
         return isinstance(self.codes, np.ndarray)
 
     def varies_along(self, axis: int) -> bool:
-        return extents(self.scale)[axis] > 1 or extents(self.zero)[axis] > 1
+        return is_long(extents(self.scale)[axis]) or is_long(extents(self.zero)[axis])
 
     def transposed(self, axes: Sequence[int]) -> "Quantized":
         def moved(x: Value) -> Value:
@@ -49,7 +53,8 @@ class Quantized:
     def with_axis(self, axis: int) -> "Quantized":
         """A new one, of one element."""
         codes, scale, zero = (
-            reshaped(x, np.insert(extents(x), axis, 1).tolist()) for x in (self.codes, self.scale, self.zero)
+            reshaped(x, [*extents(x)[:axis], 1, *extents(x)[axis:]])
+            for x in (self.codes, self.scale, self.zero)
         )
         blocks = (*self.blocks[:axis], 1, *self.blocks[axis:])
         return replace(self, codes=codes, scale=scale, zero=zero, blocks=blocks)
@@ -64,13 +69,13 @@ class Kernel:
 
     def tensor(self, x: Value) -> Any:
         self._arguments.append(expression(x))
-        shape = [tirx.IntImm("int64", extent) for extent in extents(x)]
+        shape = _indices(extents(x))
         self._parameters.append(te.placeholder(shape, dtype_of_value(x), f"x{len(self._parameters)}"))
         return self._parameters[-1]
 
     def broadcast(self, x: Value, blocks: Sequence[int]) -> Callable[[Place], Expr]:
         """Reads a scale or a zero point at the place of a code."""
-        axes = [axis for axis, extent in enumerate(extents(x)) if extent > 1]
+        axes = [axis for axis, extent in enumerate(extents(x)) if is_long(extent)]
         tensor = self.tensor(reshaped(x, [extents(x)[axis] for axis in axes]))
         return lambda at: tensor(
             *(at[axis] // blocks[axis] if blocks[axis] > 1 else at[axis] for axis in axes)
@@ -103,18 +108,28 @@ class Kernel:
 
     def emit(self, name: str, kind: int, *results: Any) -> Expr:
         builder = relax.BlockBuilder.current()
-        func = te.create_prim_func([*self._parameters, *results], index_dtype_override="int64")
+        sizes = [extent for tensor in (*self._parameters, *results) for extent in tensor.shape]
+        # A symbol that is no dimension by itself, as in `batch * tokens`, is passed too.
+        passed = [var for var in scalars(sizes) if not any(var.same_as(extent) for extent in sizes)]
+        func = te.create_prim_func([*self._parameters, *passed, *results], index_dtype_override="int64")
+        if own := {var: tirx.Var(var.name, var.ty) for var in scalars(sizes)}:
+            func = substitute(func, own)
         callee = builder.add_func(func.without_attr("global_symbol").with_attr("op_pattern", kind), name)
         types = [relax.TensorType(list(result.shape), result.dtype) for result in results]
-        return builder.emit(relax.call_tir(callee, self._arguments, types if len(types) > 1 else types[0]))
+        arguments = [*self._arguments, *passed]
+        return builder.emit(relax.call_tir(callee, arguments, types if len(types) > 1 else types[0]))
 
 
-def compute(shape: Sequence[int], element: Callable[..., Expr], name: str) -> Any:
-    return te.compute([tirx.IntImm("int64", int(extent)) for extent in shape], element, name=name)
+def compute(shape: Sequence[Extent], element: Callable[..., Expr], name: str) -> Any:
+    return te.compute(_indices(shape), element, name=name)
 
 
-def reduction(extent: int, name: str) -> Any:
-    return te.reduce_axis((tirx.IntImm("int64", 0), tirx.IntImm("int64", extent)), name)
+def reduction(extent: Extent, name: str) -> Any:
+    return te.reduce_axis(tuple(_indices([0, extent])), name)
+
+
+def _indices(shape: Sequence[Extent]) -> list[Expr]:
+    return [n if isinstance(n, ir.Expr) else tirx.IntImm("int64", int(n)) for n in shape]
 
 
 def code_in(byte: Expr, position: Expr, bits: int) -> Expr:
@@ -134,18 +149,38 @@ def unpacked(stored: Array, bits: int) -> Array:
     return codes.reshape(*stored.shape[:-1], -1)
 
 
-def extents(x: Value) -> list[int]:
-    return list(x.shape) if isinstance(x, np.ndarray) else [int(extent) for extent in dimensions(x) or ()]
+def extents(x: Value) -> list[Extent]:
+    """Of a tensor expression too."""
+    shape = x.shape if isinstance(x, np.ndarray | te.Tensor) else dimensions(x) or ()
+    return [int(extent) if isinstance(extent, tirx.IntImm) else extent for extent in shape]
+
+
+def is_long(extent: Extent) -> bool:
+    """Whether it is not broadcast."""
+    return isinstance(extent, ir.Expr) or extent > 1
+
+
+def same_shape(first: Sequence[Extent], second: Sequence[Extent]) -> bool:
+    return same(_indices(first), _indices(second))
+
+
+def broadcast_shape(first: Sequence[Extent], second: Sequence[Extent]) -> list[Extent]:
+    shape = []
+    for a, b in itertools.zip_longest(first[::-1], second[::-1], fillvalue=1):
+        if not any(same_shape([x], [y]) for x, y in ((a, b), (a, 1), (b, 1))):
+            raise ValueError(f"the shapes {list(first)} and {list(second)} don't broadcast")
+        shape.append(b if same_shape([a], [1]) else a)
+    return shape[::-1]
 
 
 def dtype_of_value(x: Value) -> str:
     return x.dtype.name if isinstance(x, np.ndarray) else str(x.ty.dtype)
 
 
-def reshaped(x: Value, shape: Sequence[int]) -> Value:
+def reshaped(x: Value, shape: Sequence[Extent]) -> Value:
     if isinstance(x, np.ndarray):
         return x.reshape(shape)
-    return x if extents(x) == list(shape) else normal(relax.op.reshape(x, list(shape)))
+    return x if same_shape(extents(x), shape) else normal(relax.op.reshape(x, list(shape)))
 
 
 def expression(x: Value) -> Expr:

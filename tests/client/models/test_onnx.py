@@ -88,7 +88,7 @@ def test_shapes_are_given_by_dimension_or_by_input(graph, tmp_path, texts):
         ("y=1x4", "such as --shape batch size=1"),
         ("batch size=3", "such as --shape y=1x4"),
         ("batch=3", "neither an input nor a dimension"),
-        ("batch size=1,16", "one size of batch size at a time"),
+        ("batch size=1,16,x:0=3x4", "several sizes, and in an input's shape the one size 3"),
         ("y=4", "gives y 1 dimensions"),
         ("y=1x5", "the size 5 where it has 4"),
         ("batch size=2,x:0=3x4", "the size 3 where it has 2"),

@@ -13,7 +13,6 @@ from tvm.relax import op
 import tunery
 from tests.client.models.test_quantized import dynamic, in_blocks
 from tests.support.models import OnnxGraph, constant_bytes, onnx_runtime, relax_module, run
-from tunery.models.library import save_model
 from tunery_core.script.parse import parse
 from tunery_models.graph import bindings, op_name
 from tunery_models.kernels import kernels_of
@@ -99,7 +98,7 @@ def test_a_quantised_models_library_is_as_small_as_the_model(tmp_path):
     if tuned.attrs["target"].attrs["mcpu"] != "generic":
         with pytest.raises(Exception, match="build it for its own"):
             tvm.compile(tuned, tvm.target.Target({"kind": "llvm", "mcpu": "generic"}))
-    loader, x = save_model(tuned, reports[0], tmp_path / "out", "m"), normal(16, 512)
+    loader, x = tunery.save_module(tuned, tmp_path / "out", "m"), normal(16, 512)
     assert (tmp_path / "out" / "libm.so").stat().st_size < 1.2 * path.stat().st_size
     # Without VNNI, ONNX Runtime's own product of bytes saturates.
     for got, want in list(zip(runpy.run_path(str(loader))["run"](x), onnx_runtime(path, x=x), strict=True))[

@@ -18,7 +18,6 @@ from tests.support.models import relax_module, run
 from tests.support.samples import ROOT, UNSAMPLED
 from tunery.backend import default_backend
 from tunery.models import search
-from tunery.models.library import save_model
 from tunery_core.cuda.nvrtc import compile_source
 from tunery_core.script.parse import parse
 
@@ -141,7 +140,7 @@ def test_ctrl_c_cancels_every_job(monkeypatch):
         ("text", {}, "with a Relax function, not str"),
         (tvm.IRModule(), {}, "has no Relax function"),
         (None, {"trials": 0}, "trials"),
-        (None, {"shape": {"n": [1, 2]}}, "shape.n"),
+        (None, {"shape": {"n": [1, 0]}}, "shape.n"),
         (None, {"target": "abacus"}, "abacus"),
     ],
 )
@@ -155,7 +154,7 @@ def test_a_gpu_model_takes_emulated_results_and_its_library_launches_them(tmp_pa
     small = relax_module(lambda x: op.sum(op.reshape(op.sum(x, 1), [4, 10]), 0), x=[40, 50])
     tuned, report = tuned_with_report(small, "h100", emulate=True, trials=1)
     assert {kernel.result.verified_on for kernel in report.kernels} == {"emulator"}
-    loader = save_model(tuned, report, tmp_path, "sums")
+    loader = tunery.save_module(tuned, tmp_path, "sums")
     assert "never timed" in loader.read_text()
     loader.write_text(f"{loader.read_text()}kernel = machine['main']\n")
     source = (tmp_path / "sums.cu").read_text()
