@@ -17,6 +17,7 @@ from tunery_core.dump.entries import Entry, Loaded, LoadRequest
 from tunery_core.errors import BadInput, Unavailable
 from tunery_core.plugins import rule_entry_points
 from tunery_core.queue import LocalDelivery
+from tunery_core.sandbox.parent import Sandbox
 from tunery_core.settings import READINGS, Settings
 from tunery_core.wire import Job, JobRequest, RuleInfo, Target, every_item
 from tunery_db import fleet, jobs, tokens
@@ -38,9 +39,11 @@ class Embedded(Service):
         self._url, self._home, self._opening = settings.database, settings.home.expanduser(), threading.Lock()
         with contextlib.suppress(NoDatabase):
             self._open(create=False)
-        self.reader = RememberingReader(self._home / READINGS)
+        self.reader = self._readings = RememberingReader(self._home / READINGS)
         self._threads = settings.threads
         self._workers: dict[str, Worker] = {}
+        # By device: children that were started ahead of their workers.
+        self._early: dict[str, Sandbox] = {}
         # By the job that each is on.
         self._working: dict[str, Worker] = {}
         self._turn = threading.Lock()
@@ -54,12 +57,27 @@ class Embedded(Service):
         return self._db
 
     def submit(self, request: JobRequest, caller: Caller = LOCAL, *, inputs: bytes | None = None) -> Job:
+        if request.target == "cpu" and not self._readings.remembers(request.script, request.shape):
+            # A script that was never read here most likely has no result either.
+            self.warm_up()
         if isinstance(self.db, EmptyDatabase):
             self.check(request)
             if inputs is not None:
                 self.checked_inputs(request, inputs)
             self._open(create=True)
         return super().submit(request, caller, inputs=inputs)
+
+    def warm_up(self) -> None:
+        """Starts the children that a job for this CPU needs, side by side, and doesn't wait for them."""
+        self.reader.warm_up()
+        # Imported here, so that a lookup starts sooner.
+        from tunery_worker.worker import sandbox_for
+
+        device = local_cpu(self._threads)
+        with self._opening:
+            if device.name not in self._workers and device.name not in self._early:
+                self._early[device.name] = sandbox_for(device)
+                self._early[device.name].start()
 
     def create_token(self, request: wire.TokenRequest) -> wire.Token:
         self._open(create=True)
@@ -85,6 +103,8 @@ class Embedded(Service):
     def close(self) -> None:
         for worker in self._workers.values():
             worker.close()
+        for sandbox in self._early.values():
+            sandbox.close()
         super().close()
 
     def device_for(self, target: Target) -> Device:
@@ -133,7 +153,8 @@ class Embedded(Service):
         device = _as_it_is_here(device) or local_cpu(self._threads)
         with self._turn, contextlib.ExitStack() as stack:
             if device.name not in self._workers:
-                self._workers[device.name] = Worker(self.db, self.delivery, device, card=_card_of(device))
+                card, early = _card_of(device), self._early.get(device.name)
+                self._workers[device.name] = Worker(self.db, self.delivery, device, card=card, sandbox=early)
             try:
                 stack.enter_context(self._workers[device.name].running(only_job=job.id))
             except Unfit as unfit:

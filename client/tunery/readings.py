@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -37,6 +38,9 @@ class RememberingReader(Reader):
             self._folder.mkdir(0o700, exist_ok=True)
             file.write_text(reading.model_dump_json(), "utf-8")
         return reading
+
+    def remembers(self, script: str, shape: Mapping[str, int] | None) -> bool:
+        return os.path.exists(self._file(prepare(script).text, shape or {}))
 
     def _file(self, text: str, shape: Mapping[str, int]) -> Path:
         asked = json.dumps([KEY_VERSION, RULES_VERSION, tvm_version(), text, sorted(shape.items())])

@@ -40,3 +40,14 @@ def test_a_large_input_has_no_period():
     assert x.std() == pytest.approx(1, abs=0.01) and len(np.unique(x[:, 0])) > 2090
     for shift in (1, 4096, 65_537, 1 << 22):
         assert (x.reshape(-1)[shift:] == x.reshape(-1)[:-shift]).mean() < 1e-4
+
+
+def test_large_cases_make_room_for_the_finals_and_come_back_when_asked_for(monkeypatch):
+    monkeypatch.setattr("tunery_worker.verify.judge._LARGE_BYTES", 0)
+    doubling = script("y[i] = x[i] * T.float32(2)")
+    verifier = Verifier(analysis_of(doubling), CPU)
+    (timed, second, _), further = verifier.cases().for_all, verifier.cases().for_finalists[0]
+    kept, dropped = verifier.answer(timed), verifier.answer(second)
+    verifier.check(compile_script(doubling, CPU.target), further)
+    assert verifier.answer(timed) is kept and verifier.answer(second) is not dropped
+    np.testing.assert_array_equal(verifier.answer(second).outputs[1].values, dropped.outputs[1].values)

@@ -79,13 +79,13 @@ def test_a_final_grows_with_its_search_up_to_a_limit():
     [
         ([1.2] * 5, 1.02, False, 1),
         ([1.01, 0.99, 1.01, 1.01, 0.99], 1.0, False, 1),
-        ([1.2, 1.2, 0.9, 1.2, 1.2], 1.0, False, 2),
+        ([1.2, 1.2, 0.9, 1.2, 1.2], 1.0, False, 3),
         ([1.2] * 5, 0.8, False, 2),
-        ([1.2] * 5, 1.0, True, 2),
+        ([1.2] * 5, 1.0, True, 3),
     ],
-    ids=["clear", "level", "a lost round", "a slow spell", "busy"],
+    ids=["clear", "level", "a lost round", "unlike its trial", "busy"],
 )
-def test_a_final_ends_early_only_if_its_opening_leaves_no_doubt(rival, seen_ms, busy, races):
+def test_a_final_ends_early_only_if_a_stage_leaves_no_doubt(rival, seen_ms, busy, races):
     race = Mock(return_value=Race([[1.0] * 5, rival], busy))
     final_ms(SimpleNamespace(race=race), "ab", [seen_ms, 1.2], 8)
     assert race.call_count == races

@@ -19,7 +19,7 @@ from tunery_emulator import CannotSample
 from tunery_rules.hints import InvalidHint
 from tunery_rules.registry import described
 from tunery_worker import calls
-from tunery_worker.heap import keep_freed_memory, return_freed_memory
+from tunery_worker.heap import Heap, keep_freed_memory
 from tunery_worker.probe import probe
 from tunery_worker.traces import replayable_trace
 from tunery_worker.workbench import Workbench
@@ -30,11 +30,13 @@ _GROWTH_BYTES = 256 << 20
 _current: list[Workbench] = []
 _given: dict[int, Array] = {}
 _wear = Wear(_GROWTH_BYTES)
+_heap = Heap(_wear.measure)
 
 
 def workbench(subject: calls.Subject) -> Workbench:
     if not _current or _current[0].subject != subject:
         forget(calls.Nothing())
+        _heap.job_begins()
         _current.append(Workbench(subject, _given))
     return _current[0]
 
@@ -43,8 +45,7 @@ def forget(_: calls.Nothing) -> calls.Nothing:
     if _current:
         _current.clear()
         gc.collect()
-        return_freed_memory()
-        _wear.measure()
+        _heap.job_ends()
     return calls.Nothing()
 
 

@@ -202,8 +202,10 @@ class Examiner:
         self._notice_a_new_child()
         if not self._built.issuperset(kernel.model_dump_json() for kernel in kernels):
             self.build(kernels)
-        # Of the further cases, a child keeps only the latest.
-        if case not in self._prepared or case not in self.cases().for_all:
+        if case not in self.cases().for_all:
+            # To make room for a further case, a child may drop any other.
+            self._prepared = {}
+        if case not in self._prepared:
             question = calls.Preparation(subject=self._subject, case=case)
             with self._lock.shared(), discreet(case.given), job_step("computing the reference"):
                 self._prepared[case] = self._sandbox.call(

@@ -18,8 +18,8 @@ _HEAT_ROUNDS = 7
 _FINAL_ROUNDS = 15
 _LEAST_ROUNDS = 3
 _LEAST_ROUND_MS = 6
-# A race begins with so many of the shortest rounds, which may settle it.
-_HEAT_OPENING, _FINAL_OPENING = 3, 5
+# A race runs in stages of so many rounds, and each may settle it. The first has the shortest rounds.
+_HEAT_STAGE, _FINAL_STAGE = 3, 5
 # A leader that is within this factor of a rival in every round would cost nothing if it were the slower.
 _LEVEL = 1.02
 # Within this factor of what it took at another time, a timing is not that of a slow spell.
@@ -31,7 +31,7 @@ _MOST_MS = 3000
 
 
 class _Length(NamedTuple):
-    opening: int
+    stage: int
     rounds: int
     total_ms: float
 
@@ -50,7 +50,7 @@ def after_heat(examiner: Examiner, leaders: list[Trial], places: int) -> list[Tr
         examiner.compile_ahead([trial.hint for trial in level])
         kernels = [examiner.draft(trial.hint)[0] for trial in level]
         ms, contended = _medians(
-            examiner, kernels, expected_ms, _Length(_HEAT_OPENING, _HEAT_ROUNDS, 0), places
+            examiner, kernels, expected_ms, _Length(_HEAT_STAGE, _HEAT_ROUNDS, 0), places
         )
     except Rejected:
         # If the one at fault reaches the final, it is named there.
@@ -65,7 +65,7 @@ def final_ms(
     examiner: Examiner, kernels: Sequence[Kernel], expected_ms: Sequence[float], trials: int
 ) -> tuple[list[float], bool]:
     """Each kernel's latency, after a search of so many `trials`; and whether the machine was busy."""
-    length = _Length(_FINAL_OPENING, _FINAL_ROUNDS, min(_MS_PER_TRIAL * trials, _MOST_MS))
+    length = _Length(_FINAL_STAGE, _FINAL_ROUNDS, min(_MS_PER_TRIAL * trials, _MOST_MS))
     return _medians(examiner, kernels, expected_ms, length, 1)
 
 
@@ -74,14 +74,24 @@ def _medians(
 ) -> tuple[list[float], bool]:
     # A round may run each kernel twice. Slow kernels vary little from run to run, and get fewer.
     rounds = max(_LEAST_ROUNDS, min(length.rounds, int(_MOST_MS / 2 / max(sum(expected_ms), 1e-6))))
-    race = examiner.race(kernels, opening := min(length.opening, rounds), _LEAST_ROUND_MS)
-    if rounds > opening and not _is_settled(race, expected_ms, places):
-        rest = examiner.race(
-            kernels, rounds - opening, max(_LEAST_ROUND_MS, length.total_ms / rounds / len(kernels))
-        )
-        both = list(map(operator.add, race.timings, rest.timings))
-        race = rest if race.contended and not rest.contended else Race(both, rest.contended)
+    later_ms = max(_LEAST_ROUND_MS, length.total_ms / rounds / len(kernels))
+    earlier = [length.stage] * (round(rounds / length.stage) - 1)
+    race, seen_ms = None, [expected_ms]
+    for count in (*earlier, rounds - sum(earlier)):
+        stage = examiner.race(kernels, count, later_ms if race else _LEAST_ROUND_MS)
+        race = _joined(race, stage) if race else stage
+        if _is_settled(stage, seen_ms, places):
+            break
+        seen_ms.append(_paced(stage))
+    assert race is not None
     return _paced(race), race.contended
+
+
+def _joined(race: Race, stage: Race) -> Race:
+    """Timings from a quiet machine are not mixed with those from a busy one."""
+    if race.contended != stage.contended:
+        return stage if race.contended else race
+    return Race(list(map(operator.add, race.timings, stage.timings)), race.contended)
 
 
 def _paced(race: Race) -> list[float]:
@@ -91,11 +101,11 @@ def _paced(race: Race) -> list[float]:
     return [usual * statistics.median(map(operator.truediv, own, paces)) for own in race.timings]
 
 
-def _is_settled(race: Race, expected_ms: Sequence[float], places: int) -> bool:
+def _is_settled(race: Race, seen_ms: Sequence[Sequence[float]], places: int) -> bool:
     """The leader took what it had taken before, and lost no round to a kernel that gets no place."""
     ms = _paced(race)
     order = sorted(range(len(ms)), key=ms.__getitem__)
     leader = order[0]
-    confirmed = expected_ms[leader] / _CONFIRMED <= ms[leader] <= expected_ms[leader] * _CONFIRMED
+    confirmed = any(seen[leader] / _CONFIRMED <= ms[leader] <= seen[leader] * _CONFIRMED for seen in seen_ms)
     duels = (zip(race.timings[leader], race.timings[rival], strict=True) for rival in order[places:])
     return confirmed and not race.contended and all(a <= _LEVEL * b for duel in duels for a, b in duel)

@@ -42,10 +42,26 @@ _MOST_ABANDONED = 4
 _STEPS = {"plan": plan_round, "trials": run_batch, "final": run_final}
 # Any would do: one compiler and one runtime serve them all.
 _PROBED_GPU = "a100"
+_CHILD = "tunery_worker.child"
 
 
 class Unfit(Error):
     """The worker's child can't run kernels."""
+
+
+def sandbox_for(device: Device, card: str | None = None, child_module: str = _CHILD) -> Sandbox:
+    """A worker's, which may be started ahead of it."""
+    # TVM pins its threads to the machine's first cores, even those that this process was not given.
+    pinned = len(os.sched_getaffinity(0)) == os.cpu_count()
+    env = {
+        "TVM_NUM_THREADS": str(physical_cores() if card else device.threads),
+        "TVM_BIND_THREADS": str(int(pinned)),
+        "CUDA_VISIBLE_DEVICES": card or "",
+    }
+    if not card and device.threads == 1:
+        # Only the reference has threads then, and they must not go on spinning beside a timing.
+        env["TVM_THREAD_POOL_SPIN_COUNT"] = "0"
+    return Sandbox(child_module, usable_bytes() * 3 // 4, env)
 
 
 class Worker:
@@ -56,9 +72,10 @@ class Worker:
         db: Database,
         delivery: Delivery,
         device: Device,
-        child_module: str = "tunery_worker.child",
+        child_module: str = _CHILD,
         limits: TimeLimits | None = None,
         card: str | None = None,
+        sandbox: Sandbox | None = None,
     ) -> None:
         self.id = f"{socket.gethostname()}-{os.getpid()}-{new_id()[:4]}"
         self.device = device
@@ -70,17 +87,7 @@ class Worker:
             versions |= backend.versions(card)
         self._ledger = Ledger(db, self.id, device.name, versions)
         self._proven: set[str] = set()
-        # TVM pins its threads to the machine's first cores, even those that this process was not given.
-        pinned = len(os.sched_getaffinity(0)) == os.cpu_count()
-        env = {
-            "TVM_NUM_THREADS": str(physical_cores() if card else device.threads),
-            "TVM_BIND_THREADS": str(int(pinned)),
-            "CUDA_VISIBLE_DEVICES": card or "",
-        }
-        if not card and device.threads == 1:
-            # Only the reference has threads then, and they must not go on spinning beside a timing.
-            env["TVM_THREAD_POOL_SPIN_COUNT"] = "0"
-        self._sandbox = Sandbox(child_module, usable_bytes() * 3 // 4, env)
+        self._sandbox = sandbox or sandbox_for(device, card, child_module)
         self._lock = DeviceLock(self._sandbox.interrupted, card=card)
         self._watch = Watch(lambda: self._sandbox.process_id)
         self._holds_inputs_of: str | None = None

@@ -5,6 +5,10 @@ import resource
 from pathlib import Path
 
 
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
 class Wear:
     def __init__(self, allowed_bytes: int) -> None:
         self.worn_out = False
@@ -14,6 +18,6 @@ class Wear:
     def measure(self) -> None:
         """For a moment at which the process holds no work. The first one is the yardstick."""
         gc.collect()
-        held = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+        held = resident_bytes()
         self._first_bytes = self._first_bytes or held
         self.worn_out = held - self._first_bytes > self._allowed_bytes

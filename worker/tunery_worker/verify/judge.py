@@ -22,6 +22,7 @@ from tunery_worker.verify.inputs import Recipe, make_inputs, poisoned_view
 _FOR_ALL: tuple[InputKind, ...] = ("random", "integers", "negative")
 _IN_DOMAIN: tuple[InputKind, ...] = ("positive", "fractional")
 _FOR_FINALISTS: tuple[InputKind, ...] = ("positive", "large", "tied")
+_LARGE_BYTES = 64 << 20
 _ADVICE = "give inputs of your own, with `inputs=` or --inputs"
 
 
@@ -43,6 +44,10 @@ class Answer:
     # On a CPU: the fingerprints of the inputs, which kernels read in place, and of outputs that have passed.
     inputs: dict[int, bytes] = field(default_factory=dict)
     passed: set[tuple[int, bytes]] = field(default_factory=set)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arguments if isinstance(array, np.ndarray))
 
 
 class Judge:
@@ -67,6 +72,7 @@ class Judge:
         self._recipes = dict(checklist.recipes)
         self._sizes, *self._other_sizes = self._recipes
         self._answers: dict[Case, Answer] = {}
+        self._is_listed = False
         self._for_all = [Case(kind=kind, sizes=self._sizes) for kind in _FOR_ALL]
 
     def cases(self) -> Cases:
@@ -96,7 +102,8 @@ class Judge:
         further = [Case(kind=kind, sizes=self._sizes) for kind in (*_FOR_FINALISTS, *hazards)]
         further += [Case(kind=case.kind, sizes=s) for s in self._other_sizes for case in self._for_all]
         further = [case for case in dict.fromkeys(further) if case not in self._for_all]
-        return Cases(for_all=self._for_all, for_finalists=list(filter(self._can_run, further)))
+        further, self._is_listed = list(filter(self._can_run, further)), True
+        return Cases(for_all=self._for_all, for_finalists=further)
 
     def _can_run(self, case: Case) -> bool:
         """Generated indices that make no sense to the function are left out."""
@@ -137,7 +144,12 @@ class Judge:
     def answer(self, case: Case) -> Answer:
         if case not in self._answers:
             # The finalists' cases come one after another, so only the latest is kept.
-            self._answers = {kept: answer for kept, answer in self._answers.items() if kept in self._for_all}
+            keep = self._for_all
+            is_large = any(answer.nbytes > _LARGE_BYTES for answer in self._answers.values())
+            if is_large and case not in keep and self._is_listed:
+                # The trials are over, and only the inputs for timing will be needed again.
+                keep = keep[:1]
+            self._answers = {kept: answer for kept, answer in self._answers.items() if kept in keep}
             self._answers[case] = self._compute(case)
         return self._answers[case]
 
