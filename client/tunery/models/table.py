@@ -27,7 +27,9 @@ def show_table(report: ModelReport, console: Console = display.err) -> None:
         sizes = "\n".join(", ".join(map(str, one.shape.values())) for one in results)
         each = "\n".join(_measured(one, timed) for one in results)
         cells = (str(kernel.calls), *[sizes] * sized, each, f"{kernel.share or 0:.1%}", str(kernel.trials))
-        table.add_row(_operators(kernel), kernel.output, *cells)
+        # Beside their sizes, the names of symbolic dimensions would only crowd the table.
+        output = re.sub(r"\((?:[^()]|\([^()]*\))*\)", "?", kernel.output) if sized else kernel.output
+        table.add_row(_operators(kernel), output, *cells)
     summary = f"{len(tuned)} of {len(report.kernels)} kernels scheduled"
     if tuned:
         console.print(table, soft_wrap=False)
