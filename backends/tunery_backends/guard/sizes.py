@@ -2,9 +2,10 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from tunery_backends.guard.arguments import all_in_turn, size_places
@@ -28,6 +29,8 @@ from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 from tunery_rules.passes.compaction import compacted
 
 _ANY = -(2**63) + 2, 2**63 - 2
+# TVM simplifies each condition in the light of all those around it, which takes long if they are many.
+_NESTED = 8
 
 
 class Sizes:
@@ -82,14 +85,17 @@ class Sizes:
             return []
         widen, named = Widener(), {size.name: size for size in self._places}
         widen.variables |= {var: named[var.name] for var in size_places(scheduled.params)}
-        at_tuned, conditions = dict(zip(self._places, tuned, strict=True)), dict[str, Expr]()
-        for span in _spans_that_must_fit(compacted(scheduled), widen, self._bounds):
-            for condition in steps_fit(span):
-                if scalars(condition) and evaluate(condition, at_tuned):
-                    conditions.setdefault(str(condition), condition)
+        at_tuned, conditions = dict(zip(self._places, tuned, strict=True)), list[Expr]()
+        spans = _spans_that_must_fit(compacted(scheduled), widen, self._bounds)
+        for condition in _distinct(step for span in spans for step in steps_fit(span)):
+            if scalars(condition) and evaluate(condition, at_tuned):
+                conditions.append(condition)
         too_large = "the kernel's loops, indices or intermediate buffers would pass 2^31 - 1"
-        refusal = self._refusal(list(self._places), too_large)
-        return [when(tirx.Not(all_in_turn(list(conditions.values()))), refusal)]
+        groups = (conditions[at : at + _NESTED] for at in range(0, len(conditions), _NESTED))
+        return [
+            when(tirx.Not(all_in_turn(group)), self._refusal(list(self._places), too_large))
+            for group in groups
+        ]
 
     def _below(self, least: int, lengths: list[Expr]) -> list[Expr]:
         """For each distinct length that sizes alone decide, whether it is below `least`."""
@@ -176,6 +182,15 @@ def _spans_that_must_fit(func: PrimFunc, widen: Widener, sizes: dict[Var, tuple[
         if dtype_of(node.a) == "int32" and not flow.is_data(node):
             widen(node)
     counts = [math.prod(map(widen, buffer.shape), start=int64(1)) for buffer in buffers(func)]
-    for value in [*counts, *widen.operands]:
+    for value in _distinct([*counts, *widen.operands]):
         if not isinstance(value, ir.Var) and (span := span_of(value, spans, sizes)):
             yield span
+
+
+def _distinct(values: Iterable[Expr]) -> Iterator[Expr]:
+    seen: dict[int, list[Expr]] = {}
+    for value in values:
+        alike = seen.setdefault(tvm_ffi.structural_hash(value), [])
+        if not any(tvm_ffi.structural_equal(value, other) for other in alike):
+            alike.append(value)
+            yield value

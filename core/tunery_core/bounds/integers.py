@@ -128,7 +128,7 @@ def span_of(value: Expr, spans: Mapping[Var, Span], sizes: Mapping[Var, tuple[in
         return None
     ends = found.min_value, found.max_value
     # An infinite end is a variable too. An unknown differs from point to point, so it may not cancel out.
-    used = scalars([ends, value, [span for var, span in spans.items() if var in set(scalars(value))]])
+    used = scalars([ends, value, [spans[var] for var in scalars(value) if var in spans]])
     return ends if all(v in sizes or v in spans for v in used) and set(scalars(ends)) <= set(sizes) else None
 
 
