@@ -85,8 +85,11 @@ class Running(Protocol):
 
 
 class Shipping(Protocol):
-    def write_library(self, result: Result, verified: Verified, path: Path) -> str:
-        """Returns the generated source."""
+    def write_library(self, result: Result, func: PrimFunc, guard: Guard, path: Path) -> str:
+        """`func` is the result's, or a part of that. Returns the generated source."""
+
+    def load_library(self, path: Path, openmp: Any) -> Any:
+        """A TVM module. Any threads that it needs are those of the C library `openmp`, if that has some."""
 
     def machine_check(self, target: Json, refusal: str) -> str:
         """Python for a loader. It imports `load_module`, and refuses a machine that can't run the library."""

@@ -95,8 +95,10 @@ class Backend(Protocol):
     def load(self, request: LoadRequest) -> Loaded: ...
 
 
-def default_backend() -> Backend:
-    return _backend_for(load_settings())
+def default_backend(threads: int | None = None) -> Backend:
+    """`threads` are those of this machine's CPU, in the place of the settings'."""
+    settings = load_settings()
+    return _backend_for(settings.model_copy(update={"threads": threads}) if threads else settings)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import numpy as np
 from tvm import te, tirx
 
 from tunery_core.nodes import Expr
+from tunery_core.tensors import Array
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,11 @@ class Band:
 
 
 def band_of(constant: Expr) -> Band | None:
+    return band_in(constant.value.numpy())
+
+
+def band_in(array: Array) -> Band | None:
     """A causal mask or a sliding window is one, and so is one number throughout."""
-    array = constant.value.numpy()
     if not array.size or array.itemsize not in (1, 2, 4, 8):
         return None
     # As bits, which tell the two zeros apart.

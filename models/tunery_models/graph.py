@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import ir, relax, te
+from tvm import ir, relax, te, tirx
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
 from tunery_core.nodes import Expr
 from tunery_core.tensors import Array
 
 Module = Any
+
+# The virtual machine's code for a comparison with a constant.
+_EQUAL_TO_CONSTANT = 0
 
 ELEMENTWISE = (
     *("add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "clip", "astype", "where"),
@@ -168,3 +171,12 @@ def elementwise(builder: Any, x: Expr, function: Callable[[Expr], Expr], name: s
 def extent_text(extent: Expr) -> str:
     """As a person would write it."""
     return re.sub(r"T\.int\d+\((-?\d+)\)", r"\1", str(extent)).replace("T.", "")
+
+
+def assertion(condition: Expr, message: str) -> Expr:
+    """Relax's own `assert_op` needs Python, which a saved model may run without."""
+    holds = relax.prim_value(tirx.Select(condition, tirx.IntImm("int64", 1), tirx.IntImm("int64", 0)))
+    # The second is where the machine would store the value, if it were asked to.
+    operands = [holds, relax.const([0], "int64"), *map(relax.prim_value, (_EQUAL_TO_CONSTANT, 1))]
+    match = relax.ExternFunc("vm.builtin.match_prim_value")
+    return ir.Call(match, [*operands, ir.StringImm(message)], ty_args=[relax.TupleType([])])

@@ -19,6 +19,8 @@ from tunery_models.inlining import inlined
 
 # TVM's kinds of operator, by which it fuses.
 INJECTIVE, TAKES_EPILOGUE, OPAQUE = 2, 4, 8
+# An attribute of a function: its front end has fused it already.
+FUSED = "tunery.fused"
 # TVM's build picks their code by target. Most scans, top-k and scatters have become workloads by then.
 LEFT_TO_TVM = (
     *("sort", "argsort", "topk", "bucketize", "cumsum", "cumprod"),
@@ -131,7 +133,8 @@ def _with_fusion_kinds(mod: Module) -> Module:
     for name, func in mod.functions_items():
         if not isinstance(func, tirx.PrimFunc):
             continue
-        if (is_apart := is_scheduled(func) or scans.OPERATOR in func.attrs) or _reduces_rows(func):
+        is_apart = is_scheduled(func) or scans.OPERATOR in func.attrs or FUSED in func.attrs
+        if is_apart or _reduces_rows(func):
             mod[name] = func.with_attr("op_pattern", OPAQUE if is_apart else INJECTIVE)
     return mod
 

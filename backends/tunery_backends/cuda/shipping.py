@@ -11,13 +11,14 @@ from typing import Any
 
 import tvm
 from tvm import ir, tirx
+from tvm.libinfo import package_lib_paths
 from tvm.tirx.build import codegen_build
+from tvm_ffi.libinfo import load_lib_ctypes
 
 from tunery_backends.cuda.compiler import compile_lowered
 from tunery_backends.cuda.stock_build import cubin_of
-from tunery_backends.guard.entry import UNCHECKED
+from tunery_backends.guard.entry import UNCHECKED, Guard
 from tunery_backends.interface import LINK_OPTIONS
-from tunery_backends.verified import Verified
 from tunery_core.bounds.integers import int64
 from tunery_core.bounds.stops import in_turn, when
 from tunery_core.cuda.packed_code import Whole, lower_whole
@@ -51,9 +52,14 @@ def capability_of(target: Json) -> str:
     return f"{arch_of(target) / 10:.1f}"
 
 
-def write_library(result: Result, verified: Verified, path: Path) -> str:
+def load_library(path: Path, openmp: Any) -> Any:
+    load_lib_ctypes("tvm", "tvm_runtime_cuda", "RTLD_LOCAL", extra_lib_paths=package_lib_paths())
+    return tvm.runtime.load_module(str(path))
+
+
+def write_library(result: Result, func: PrimFunc, guard: Guard, path: Path) -> str:
     """Returns the source. TVM would store that, and compile it with fast math wherever it is loaded."""
-    whole = lower_whole(verified.scheduled, result.target, result.pass_config)
+    whole = lower_whole(func, result.target, result.pass_config)
     cubin = compile_lowered(whole, result.target).binary.cubin
     target = tvm.target.Target(result.target, host="llvm")
     _, finish_host, _ = tirx.get_tir_pipeline("s_tir")
@@ -64,7 +70,7 @@ def write_library(result: Result, verified: Verified, path: Path) -> str:
     kept = _with_workspaces_kept(function)
     launches = codegen_build(finish_host()(ir.IRModule({UNCHECKED: kept})), target.host)
     launches.import_module(whole.lowered.kernels)
-    library = verified.guard.for_library("cuda", {"kind": "llvm"})
+    library = guard.for_library("cuda", {"kind": "llvm"})
     library.import_module(launches)
     addons = [] if kept.same_as(function) else [str(_WORKSPACES)]
     packing = _packing({str(whole.lowered.kernels.inspect_source()): cubin})

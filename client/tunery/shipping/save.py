@@ -35,7 +35,9 @@ def save(results: Sequence[Result], folder: Path, name: str) -> Path:
 def _write_library(result: Result, verified: Verified, path: Path) -> str:
     """Returns the kernel's generated source."""
     try:
-        return backend_of(result.target).shipping.write_library(result, verified, path)
+        return backend_of(result.target).shipping.write_library(
+            result, verified.scheduled, verified.guard, path
+        )
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:400]
         raise Error(

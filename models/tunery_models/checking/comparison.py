@@ -6,7 +6,7 @@ and the outputs may be as far off as that moves them.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -14,19 +14,29 @@ import numpy as np
 from tunery_core.ir import is_float
 from tunery_core.tensors import Array
 from tunery_models.checking.rounding import seeded_noise, typical
-from tunery_models.source import Source
+from tunery_models.source import Noise
 
 # By a dtype's bytes, the error that needs no explanation, in units of its epsilon.
 _EPSILONS = {1: 0, 2: 2, 4: 2**8, 8: 2**12}
 # Runs with noise come in mirrored pairs, so that one of each breaks a tie the other way.
 _PAIRS = 4
 _MARGIN = 2
+_PIECE = 2**14
+
+
+class Peer(Protocol):
+    """A `Source` is one."""
+
+    @property
+    def peer(self) -> str: ...
+
+    def run(self, arguments: Sequence[Any], noise: Noise | None = None) -> list[Array]: ...
 
 
 class Expectation:
     """What the source gives for one set of arguments."""
 
-    def __init__(self, source: Source, arguments: Sequence[Any]) -> None:
+    def __init__(self, source: Peer, arguments: Sequence[Any]) -> None:
         self.arguments, self._source = arguments, source
         self._noisy_runs: list[list[Array] | None] = []
         with np.errstate(all="ignore"):
@@ -37,7 +47,7 @@ class Expectation:
         if len(outputs) != len(self.outputs):
             return f"there are {len(outputs)} outputs, where {self._source.peer} has {len(self.outputs)}"
         with np.errstate(all="ignore"):
-            return next(filter(None, (self._of_output(*pair) for pair in enumerate(outputs))), None)
+            return next(filter(None, (self.of_output(*pair) for pair in enumerate(outputs))), None)
 
     @property
     def has_needed_noise(self) -> bool:
@@ -55,13 +65,14 @@ class Expectation:
                 for number, (got, want) in enumerate(zip(outputs, self.outputs, strict=True))
             )
 
-    def _of_output(self, number: int, got: Array) -> str | None:
+    @np.errstate(all="ignore")
+    def of_output(self, number: int, got: Array) -> str | None:
         want, peer = self.outputs[number], self._source.peer
         if (got.dtype, got.shape) != (want.dtype, want.shape):
             return f"it is {got.dtype}{list(got.shape)}, where {peer} gives {want.dtype}{list(want.shape)}"
-        error, allowance = _distance(got, want), _allowance(want)
-        if (error <= allowance).all():
+        if _is_near(got, want):
             return None
+        error, allowance = _distance(got, want), _allowance(want)
         # More runs only widen what is allowed, so the first that explain every element are enough.
         for pairs in range(1, _PAIRS + 1):
             spreads = self._spreads(number, pairs)
@@ -109,13 +120,26 @@ def _strays_like_noise(error: Array, allowance: Array, spreads: Array) -> bool:
     return bool(stray.sum() <= most and not (stray & (error > allowance + _MARGIN * largest)).any())
 
 
-def _allowance(want: Array) -> Array:
+def _is_near(got: Array, want: Array) -> bool:
+    """Piece by piece, so that a large output needs no large temporaries."""
+    got, want = got.ravel(), want.ravel()
+    usual = typical(want) if is_float(want.dtype.name) else 0
+    pieces = (slice(start, start + _PIECE) for start in range(0, want.size, _PIECE))
+    pairs = ((got[piece], want[piece]) for piece in pieces)
+    return all(np.array_equal(a, b) or (_distance(a, b) <= _allowance(b, usual)).all() for a, b in pairs)
+
+
+def _allowance(want: Array, usual: float | None = None) -> Array:
     if not is_float(want.dtype.name):
         return np.zeros(want.shape)
     limits, wide = ml_dtypes.finfo(want.dtype), want.astype(np.float64)
     sizes = np.where(np.isfinite(wide), np.abs(wide), 0)
     least_step = float(limits.smallest_subnormal) / float(limits.eps)
-    return _EPSILONS[want.itemsize] * float(limits.eps) * (sizes + max(typical(wide), least_step))
+    return (
+        _EPSILONS[want.itemsize]
+        * float(limits.eps)
+        * (sizes + max(typical(wide) if usual is None else usual, least_step))
+    )
 
 
 def _distance(got: Array, want: Array) -> Array:

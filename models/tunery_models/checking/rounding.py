@@ -81,7 +81,7 @@ def typical(values: Array) -> float:
     """The median size of the elements, even where most of them are a mask's zeros or huge numbers."""
     if values.size > _SAMPLE:
         values = np.random.default_rng(0).choice(values.ravel(), _SAMPLE)
-    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)].astype(np.float64))
     if not sizes.size:
         return 0
     least, median = np.quantile(sizes, [0.01, 0.5], method="lower")

@@ -4,18 +4,15 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tvm import ir, relax, sym, tirx
+from tvm import ir, sym, tirx
 
 from tunery_core.evaluate import size_of
 from tunery_core.ir import same, scalars
 from tunery_core.nodes import Expr, Var
-from tunery_models.graph import extent_text
+from tunery_models.graph import assertion, extent_text
 
 # A number or a truth value where it is known, and else an expression in the symbols.
 Size = Any
-
-# The virtual machine's code for a comparison with a constant.
-_EQUAL_TO_CONSTANT = 0
 
 
 class Symbols:
@@ -82,8 +79,7 @@ class Symbols:
         )
 
     def assertions(self) -> list[Expr]:
-        """Relax's own `assert_op` needs Python, which a saved model may run without."""
-        return [_assertion(guard, f"the model needs {extent_text(guard)}") for guard in self._guards]
+        return [assertion(guard, f"the model needs {extent_text(guard)}") for guard in self._guards]
 
     def _guard(self, condition: Expr) -> None:
         if not any(same(condition, known) for known in self._guards):
@@ -120,11 +116,3 @@ def _factors(sizes: Sequence[Size]) -> tuple[int, list[Expr]]:
         else:
             others.append(size)
     return number, others
-
-
-def _assertion(condition: Expr, message: str) -> Expr:
-    holds = relax.prim_value(tirx.Select(condition, int64(1), int64(0)))
-    # The second is where the machine would store the value, if it were asked to.
-    operands = [holds, relax.const([0], "int64"), *map(relax.prim_value, (_EQUAL_TO_CONSTANT, 1))]
-    match = relax.ExternFunc("vm.builtin.match_prim_value")
-    return ir.Call(match, [*operands, ir.StringImm(message)], ty_args=[relax.TupleType([])])

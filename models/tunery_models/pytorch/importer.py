@@ -1,368 +1,340 @@
-"""From an exported program to Relax, by TVM's converters, held to the dtypes that PyTorch has recorded."""
+"""From a graph of ATen's operators, which write to nothing but by a last `copy_`, to values."""
 
-import contextlib
-import functools
-import warnings
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
-import sympy
 import torch
-import tvm
 from torch import fx
-from tvm import ir, relax, te, tirx
-from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tunery_core.arrays import as_array
-from tunery_core.errors import BadInput
-from tunery_core.halves import HALVES
-from tunery_core.ir import is_float
-from tunery_core.nodes import Expr
-from tunery_models import indices, widening
-from tunery_models.graph import Module, building, constant, elementwise, rewriting
+from tunery_core.ir import itemsize
+from tunery_models.bands import band_in
 from tunery_models.lowering import last_line
-from tunery_models.pytorch import scatters
-from tunery_models.pytorch.guards import assertion
+from tunery_models.pytorch import fakes
+from tunery_models.pytorch.decompositions import decomposition_of
+from tunery_models.pytorch.listing import Call, Ref, in_order, label, mapped, operator_of
+from tunery_models.pytorch.loops.values import Kind, Like, Unsupported, Value, broadcast, copy, full
+from tunery_models.pytorch.operators import converter_of
+from tunery_models.pytorch.operators.attention import FUSED
+from tunery_models.pytorch.operators.creation import band
 
-if TYPE_CHECKING:
-    from tunery_models.pytorch.source import TorchSource
-
-op = relax.op
-
-_SIZES: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "Add": lambda a, b: a + b,
-    "Mul": lambda a, b: a * b,
-    "FloorDiv": tirx.floordiv,
-    **dict.fromkeys(("Mod", "PythonMod"), tirx.floormod),
-    "Max": tirx.max,
-    "Min": tirx.min,
-    "Equality": tirx.EQ,
-    "Unequality": tirx.NE,
-    "StrictLessThan": tirx.LT,
-    "LessThan": tirx.LE,
-    "StrictGreaterThan": tirx.GT,
-    "GreaterThan": tirx.GE,
-    "And": tirx.And,
-    "Or": tirx.Or,
-}
-# These take their operands in the result's dtype, as a sum of bytes does, or the root of an integer.
-_PROMOTING = (
-    "cumsum",
-    "cumprod",
-    "prod",
-    "mean",
-    "cat",
-    "sqrt",
-    "rsqrt",
-    "reciprocal",
-    "exp",
-    "log",
-    "sin",
-    "cos",
-)
-_ARITHMETIC = ("add", "sub", "mul", "div", "pow")
-_COMPARISONS = {
-    "eq": op.equal,
-    "ne": op.not_equal,
-    "lt": op.less,
-    "le": op.less_equal,
-    "gt": op.greater,
-    "ge": op.greater_equal,
-}
+aten = torch.ops.aten
+# What follows from weights is held beside them, if it is no larger than they are, or than this.
+_MOST_FOLDED_BYTES = 2**24
+_MOST_DEPTH = 12
+_DROPPED = (aten._assert_tensor_metadata.default,)
 
 
-def operator_of(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+def is_view(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and (
+        target.is_view or target is aten._unsafe_view.default
+    )
 
 
-def label(node: fx.Node) -> str:
-    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
-    return f"{operator_of(node)} ({node.name}" + (f", in {modules[-1]})" if modules else ")")
+class Importer:
+    """`weights` are the positions of inputs that seldom change. `fixed` has those that never do, by node."""
 
-
-def import_program(source: "TorchSource") -> Module:
-    """`main` takes the inputs, and returns a tuple."""
-    with warnings.catch_warnings(action="ignore"):
-        mod = _Importer().module(source)
-    steps = [relax.transform.ConvertToDataflow(1), rewriting(widening.in_float32)]
-    return tvm.transform.Sequential(steps)(mod)
-
-
-class _Importer(ExportedProgramImporter):  # type: ignore[misc]
-    convert_map: dict[Any, Callable[[fx.Node], Any]]
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.block_builder = relax.BlockBuilder()
-        self._symbols: dict[str, Expr] = {}
-        own: dict[str, Callable[[fx.Node], Any]] = {
-            "slice.Tensor": self._slice_of_known_length,
-            "cat.default": self._cat_of_any,
-            "embedding.default": self._rows,
-            "index_select.default": self._selected,
-            "index_put.default": functools.partial(self._put, self.convert_map["index_put.default"]),
-            "scatter.src": lambda node: scatters.scatter(*self.retrieve_args(node)),
-            "scatter_add.default": self._scatter_reduce,
-            "scatter_reduce.two": self._scatter_reduce,
-            "native_group_norm.default": functools.partial(self._in_float32, self._native_group_norm),
-            "addmm.default": self._linear_layer,
-            "div.Tensor_mode": self._rounded_quotient,
-            "amax.default": functools.partial(self._extreme, op.max),
-            "amin.default": functools.partial(self._extreme, op.min),
-            "max.dim": functools.partial(self._extreme_and_place, op.max, op.argmax),
-            "min.dim": functools.partial(self._extreme_and_place, op.min, op.argmin),
-            "log1p.default": functools.partial(self._elementwise, tirx.log1p),
-            "expm1.default": functools.partial(self._elementwise, _expm1),
-            **{f"{name}.{kind}": self._compared for name in _COMPARISONS for kind in ("Scalar", "Tensor")},
-            "convolution.default": functools.partial(
-                self._with_bias, self.convert_map["convolution.default"]
-            ),
-        }
-        # In the table, so that the branches of a `cond` get the same.
-        self.convert_map = {
-            name: functools.partial(self._convert, converter)
-            for name, converter in (self.convert_map | own).items()
-        }
-
-    def module(self, source: "TorchSource") -> Module:
-        program, inputs = source.program, source.inputs
-        with _naming("its inputs"):
-            params = [relax.Var(node.name, self._type(node.meta["val"])) for node in inputs]
-        self.env.update(zip(inputs, params, strict=True))
-        # The others are of sizes that data decides, which the program asserts by itself.
-        guards = [g for g in source.guards if all(size.name in self._symbols for size in g.free_symbols)]
-        builder, asserts = self.block_builder, guards or self._has_assert_async(program.graph_module)
-        with building(builder, params, pure=not asserts):
-            for guard in guards:
-                with _naming(f"its condition {guard}"):
-                    builder.emit(assertion(self._size(guard), self._broken(guard, inputs)))
-            for node, value in source.constants.items():
-                with _naming(f"its weight {node.name}"):
-                    self.env[node] = self._constant(value) if node.users else None
-            for node in source.nodes:
-                with _naming(f"its operator {label(node)}"):
-                    self.env[node] = self._value(program, node)
-            results = [self.env[x] if isinstance(x, fx.Node) else x for x in source.outputs]
-            with _naming("its outputs"):
-                fields = [op.null_value() if x is None else x for x in results]
-                builder.emit_func_output(
-                    relax.Tuple([x if isinstance(x, ir.Expr) else relax.prim_value(x) for x in fields])
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        device: Any,
+        weights: Collection[int] = (),
+        fixed: Mapping[fx.Node, Any] | None = None,
+    ) -> None:
+        self._module, self._device, self._fixed = module, device, fixed or {}
+        # An exported program's inputs come without strides, wherever its examples lay.
+        self._is_exported = fixed is not None
+        nodes = in_order(module)
+        self.placeholders = [node for node in nodes if node.op == "placeholder"]
+        self.values: dict[fx.Node, Any] = {}
+        # By the position of each input that is a tensor, its elements without those that it repeats.
+        self.inputs: dict[int, Value] = {}
+        self.writes: dict[int, Value] = {}
+        # Why each operator that stays in PyTorch does, by its label.
+        self.failures: dict[str, str] = {}
+        self.recipes: list[Call] = []
+        self._of_weights: set[Ref] = set(map(Ref, weights))
+        self._known: dict[Any, Any] = {}
+        self._origin, self._depth = "", 0
+        self._folds = device.type == "cpu"
+        written = {node.args[0] for node in nodes if node.target is aten.copy_.default}
+        _equate_lengths(nodes)
+        for position, node in enumerate(nodes):
+            self._origin = label(node)
+            try:
+                is_weight = position in weights and node not in written
+                self.values[node] = (
+                    self._input(node, position, is_weight) if node.op == "placeholder" else self._node(node)
                 )
-        return builder.get()
+            except Unsupported as why:
+                if node.op == "call_function":
+                    self.failures[label(node)] = str(why)
+                self.values[node] = mapped(node.meta.get("val"), self._unknown)
 
-    def _broken(self, guard: Any, inputs: Sequence[fx.Node]) -> str:
-        names = {
-            size.node.expr: sympy.Symbol(f"{node.name}.shape[{axis}]")
-            for node in reversed(inputs)
-            for axis, size in enumerate(node.meta["val"].shape)
-            if isinstance(size, torch.SymInt)
-        }
-        return f"the program was exported only for sizes with {guard.xreplace(names)};"
+    def _unknown(self, fake: Any) -> Any:
+        """A result of PyTorch's own, so that the operators after it can be tried."""
+        try:
+            return (
+                Value(Kind.GIVEN, *vars(self._like(fake)).values())
+                if isinstance(fake, torch.Tensor)
+                else None
+            )
+        except Unsupported as why:
+            return why
 
-    def _value(self, program: Any, node: fx.Node) -> Any:
-        if node.op == "get_attr":
-            return getattr(program.graph_module, str(node.target))
-        if isinstance(size := node.meta.get("val"), torch.SymInt):
-            with contextlib.suppress(KeyError):
-                return self._size(size.node.expr, may_define=False)
-        if (converter := self.convert_map.get(getattr(node.target, "__name__", None))) is None:
-            raise ValueError("it has no converter")
-        return converter(node)
+    def _like(self, fake: Any) -> Like:
+        if fake.device != self._device and not self._is_exported:
+            raise Unsupported(f"one of its tensors is on {fake.device}")
+        return fakes.like_of(fake)
 
-    def _constant(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        array = as_array(value.to_dense())
-        # Converters tell a tensor from a number by its being a variable.
-        return self.block_builder.emit(constant(array, array.dtype.name))
+    def _input(self, node: fx.Node, position: int, is_weight: bool) -> Any:
+        if node in self._fixed:
+            return self.constant(self._fixed[node])
+        if not isinstance(fake := node.meta.get("val"), torch.Tensor):
+            return self._number(fake)
+        like = self._like(fake)
+        if self._is_exported:
+            return self.inputs.setdefault(position, Value(Kind.GIVEN, like.shape, like.dtype))
+        shape = tuple(
+            1 if step == 0 and n != 0 else n for n, step in zip(like.shape, fakes.strides(fake), strict=True)
+        )
+        self.inputs[position] = Value(Kind.GIVEN, shape, like.dtype, order=fakes.order_of(fake))
+        whole = broadcast(self.inputs[position], like.shape)
+        whole.recipe = Ref(position) if is_weight and self._folds and whole is self.inputs[position] else None
+        return whole
 
-    def _type(self, value: Any) -> Any:
-        if isinstance(value, torch.SymInt):
-            raise ValueError("one is a dynamic integer; pass it as a tensor, or take it from a shape")
-        extents = [self._size(n.node.expr) if isinstance(n, torch.SymInt) else n for n in value.shape]
-        return relax.TensorType(extents, self._convert_data_type(value.dtype))
+    def _number(self, fake: Any) -> Any:
+        if isinstance(fake, torch.SymFloat | torch.SymBool):
+            return Unsupported("it takes a number that is known only as it runs")
+        return fakes.size_of(fake)
 
-    def _size(self, size: Any, may_define: bool = True) -> Expr:
-        if isinstance(size, sympy.Integer):
-            return tirx.IntImm("int64", int(size))
-        if isinstance(size, sympy.Symbol):
-            if may_define:
-                self._symbols.setdefault(size.name, tirx.Var(size.name, "int64"))
-            return self._symbols[size.name]
-        return functools.reduce(_SIZES[type(size).__name__], (self._size(x, may_define) for x in size.args))
-
-    def _convert(self, converter: Callable[[fx.Node], Any], node: fx.Node) -> Any:
-        if not isinstance(wanted := node.meta.get("val"), torch.Tensor):
-            return converter(node)
-        dtype = self._convert_data_type(wanted.dtype)
-        before, name = {operand: self.env[operand] for operand in node.all_input_nodes}, operator_of(node)
-        if name in _PROMOTING or (name in _ARITHMETIC and _needs_promotion(node, dtype)):
-            self.env.update({operand: self._as(self._tensor(x), dtype) for operand, x in before.items()})
-        if name.startswith("scatter"):
-            # In Relax a negative index counts from the end. Here it is an error.
-            data, axis, index = self.retrieve_args(node)[:3]
-            self.env[node.args[2]] = indices.within(self.block_builder, index, data.ty.shape[axis])
-        is_scaled = name in ("add", "sub") and node.kwargs.get("alpha", 1) != 1
-        result = self._scaled_sum(node, dtype) if is_scaled else converter(node)
-        self.env.update(before)
-        return self._as(result, dtype)
-
-    def _tensor(self, value: Any, dtype: str | None = None) -> Any:
-        """Of a size, or with `dtype`, of a number."""
-        if dtype and isinstance(value, int | float):
-            return relax.const(value, dtype)
-        if ir.is_prim_expr(value):
-            return self.block_builder.emit_te(lambda size: te.compute([], lambda: size), value)
+    def constant(self, tensor: Any) -> Any:
+        if not isinstance(tensor, torch.Tensor):
+            return (
+                tensor if isinstance(tensor, int | float | str | None) else Unsupported("it takes a function")
+            )
+        like = fakes.like_of(tensor) if tensor.ndim == 0 else self._like(tensor)
+        # A mask is arithmetic on indices. A weight stays data whatever it holds, so that models share kernels.
+        may_be_mask = tensor.ndim != 1 and not isinstance(tensor, torch.nn.Parameter)
+        with torch.utils._python_dispatch._disable_current_modes():
+            found = band_in(as_array(tensor)) if may_be_mask and not tensor.is_meta else None
+        value = Value(Kind.GIVEN, like.shape, like.dtype, order=fakes.order_of(tensor))
+        if found:
+            value = band(like, found.inside, found.outside, found.first, found.stop)
+        value.recipe = self._recorded(Call(None, (tensor.detach(),), {}))
+        self._of_weights.update([value.recipe] * (value.kind is Kind.GIVEN))
         return value
 
-    def _as(self, value: Any, dtype: str) -> Any:
-        if not isinstance(value, relax.Expr):
-            return value
-        value = self.block_builder.normalize(value)
-        if not isinstance(value.ty, relax.TensorType):
-            return value
-        value = value if str(value.ty.dtype) == dtype else op.astype(value, dtype)
-        return value if isinstance(value, ir.Var) else self.block_builder.emit(value)
+    def _recorded(self, call: Call) -> Ref:
+        self.recipes.append(call)
+        return Ref(len(self.placeholders) + len(self.recipes) - 1)
 
-    def _scaled_sum(self, node: fx.Node, dtype: str) -> Expr:
-        """TVM ignores `alpha`."""
-        left, right = (self._as(self._tensor(x, dtype), dtype) for x in self.retrieve_args(node))
-        scaled = right * relax.const(node.kwargs["alpha"], dtype)
-        return left + scaled if operator_of(node) == "add" else left - scaled
+    def _node(self, node: fx.Node) -> Any:
+        if node.op == "get_attr":
+            return self.constant(operator.attrgetter(str(node.target))(self._module))
+        fake = node.meta.get("val")
+        if node.target in _DROPPED:
+            return None
+        if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool | int) and "scalar" not in str(
+            node.target
+        ):
+            return self._number(fake)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        if node.target is operator.getitem and isinstance(args[0], list | tuple):
+            if args[0][args[1]] is None and node.users and fake is not None:
+                self.failures.setdefault(label(node.args[0]), f"its result {args[1]} is needed")
+            return args[0][args[1]] or mapped(fake, self._unknown)
+        if node.target is aten.copy_.default and node.args[0] in self.placeholders and _are_tensors(args[:2]):
+            new = self.applied(aten.copy.default, args, {}, fake, None)
+            self.writes[self.placeholders.index(node.args[0])] = new
+            return new
+        given = fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
+        return self.applied(node.target, args, kwargs, fake, given)
 
-    def _compared(self, node: fx.Node) -> Expr:
-        """TVM gives a number the tensor's dtype, so that integers would be compared with 2 for 2.5."""
-        values = [x.meta["val"] if isinstance(x, fx.Node) else x for x in node.args]
-        common = torch.result_type(*(0 if isinstance(x, torch.SymInt) else x for x in values))
-        dtype = self._convert_data_type(common)
-        operands = (self._as(self._tensor(x, dtype), dtype) for x in self.retrieve_args(node))
-        return _COMPARISONS[operator_of(node)](*operands)
+    def applied(self, target: Any, args: Any, kwargs: Any, fake: Any, given: Any) -> Any:
+        """`fake` is PyTorch's idea of the result, and `given` that of the arguments."""
+        if not isinstance(target, torch._ops.OpOverload) or target.namespace not in ("aten", "prims"):
+            raise Unsupported("it is none of PyTorch's own operators")
+        if target._schema.is_mutable:
+            raise Unsupported("it writes to its operand")
+        if torch.Tag.nondeterministic_seeded in target.tags and operator_of(target) not in FUSED:
+            raise Unsupported("it draws random numbers")
+        leaves: list[Any] = []
+        mapped((args, kwargs), leaves.append)
+        if why := next((x for x in leaves if isinstance(x, Unsupported)), None):
+            raise Unsupported(str(why))
+        likes = mapped(fake, lambda x: self._like(x) if isinstance(x, torch.Tensor) else None)
+        if likes is None:
+            raise Unsupported("its result is no tensor")
+        key = (
+            target,
+            repr(mapped((args, kwargs), lambda x: ("value", x.number) if isinstance(x, Value) else x)),
+        )
+        if key not in self._known:
+            recipe = self._recipe(target, args, kwargs, leaves, likes)
+            first = Value(Kind.GIVEN, (), "").number
+            lowered = None
+            if not recipe or is_view(target) or recipe not in self._of_weights:
+                try:
+                    lowered = self._lowered(target, args, kwargs, likes, given)
+                except Unsupported:
+                    if not recipe:
+                        raise
+            self._known[key] = self._results(target, lowered, fake, recipe, first)
+        return self._known[key]
 
-    def _rounded_quotient(self, node: fx.Node) -> Expr:
-        """TVM gives a number 32 bits, whatever the tensor has."""
-        dtype, mode = self._convert_data_type(_dtype_of(node)), node.kwargs.get("rounding_mode")
-        left, right = (self._as(self._tensor(x, dtype), dtype) for x in self.retrieve_args(node)[:2])
-        if mode == "floor":
-            return op.floor_divide(left, right)
-        return op.trunc(left / right) if mode == "trunc" and is_float(dtype) else left / right
+    def _recipe(self, target: Any, args: Any, kwargs: Any, leaves: Sequence[Any], likes: Any) -> Ref | None:
+        tensors = [x for x in leaves if isinstance(x, Value)]
+        if (
+            not self._folds
+            or any(x.recipe is None for x in tensors)
+            or any(hasattr(x, "free_symbols") for x in leaves)
+        ):
+            return None
+        results = [x for x in (likes if isinstance(likes, list | tuple) else [likes]) if x]
+        if not all(isinstance(n, int) for x in (*results, *tensors) for n in x.shape):
+            return None
+        if not is_view(target) and _bytes(results) > max(_bytes(tensors), _MOST_FOLDED_BYTES):
+            return None
+        recipe = self._recorded(
+            Call.of(target, *mapped((args, kwargs), lambda x: x.recipe if isinstance(x, Value) else x))
+        )
+        self._of_weights.update([recipe] * any(x.recipe in self._of_weights for x in tensors))
+        return recipe
 
-    def _extreme(self, reduce: Callable[..., Expr], node: fx.Node) -> Expr:
-        x, *given = self.retrieve_args(node)
-        axes, keeps = (*given, None, None)[:2]
-        return reduce(x, axes if x.ty.ndim and axes != [] else None, bool(keeps))
+    def _results(self, target: Any, lowered: Any, fake: Any, recipe: Ref | None, first: int) -> Any:
+        """`first` is a number below those of the values that are the operator's own."""
+        if isinstance(fake, list | tuple):
+            parts = []
+            for at, own in enumerate(fake):
+                part = recipe and self._recorded(Call(operator.getitem, (recipe, at), {}))
+                self._of_weights.update([part] if part and recipe in self._of_weights else [])
+                parts.append(self._results(target, lowered[at] if lowered else None, own, part, first))
+            return parts
+        if not isinstance(fake, torch.Tensor) or (lowered is None and not recipe):
+            return None
+        like, order = fakes.like_of(fake), fakes.order_of(fake)
+        if recipe and not (lowered and lowered.transparent) and not (lowered and is_view(target)):
+            return Value(Kind.GIVEN, like.shape, like.dtype, order=order, recipe=recipe, origin=self._origin)
+        if lowered.dtype != like.dtype or lowered.rank != len(like.shape):
+            raise Unsupported("its decomposition gives another type")
+        if lowered.size == 0:
+            lowered = full(like.shape, like.dtype, 0)
+        if lowered.number < first and is_view(target):
+            return lowered
+        if not is_view(target):
+            is_own = lowered.number > first and lowered.kind not in (Kind.VIEW, Kind.GIVEN)
+            if not is_own or (lowered.stored and lowered.layout != order):
+                lowered = copy(lowered)
+            lowered.order = order
+        lowered.recipe = recipe
+        self._name(lowered, first)
+        return lowered
 
-    def _extreme_and_place(
-        self, reduce: Callable[..., Expr], locate: Callable[..., Expr], node: fx.Node
-    ) -> tuple[Expr, Expr]:
-        """TVM sorts each row, even where a softmax asks only for its maximum."""
-        return self._extreme(reduce, node), self._extreme(locate, node)
+    def _name(self, value: Value, first: int) -> None:
+        if value.number > first and value.origin is None:
+            value.origin = self._origin
+            for operand in value.operands:
+                self._name(operand, first)
 
-    def _elementwise(self, function: Callable[[Expr], Expr], node: fx.Node) -> Expr:
-        """For one whose digits near 0 are lost in TVM's form."""
-        dtype = "float64" if _dtype_of(node) == torch.float64 else "float32"
-        x = self._as(self.retrieve_args(node)[0], dtype)
-        return elementwise(self.block_builder, x, function, operator_of(node))
-
-    def _slice_of_known_length(self, node: fx.Node) -> Expr:
-        """With symbolic sizes, TVM takes a negative axis or bound as it is."""
-        given: list[Any] = list(self.retrieve_args(node))
-        x, axis, start, end, step = given + [0, None, None, 1][len(given) - 1 :]
-        axis %= x.ty.ndim
-        length = node.meta["val"].shape[axis]
-        if x.ty.shape is None or not isinstance(length, torch.SymInt | int):
-            return self._slice(node)
-        size = x.ty.shape[axis]
+    def _lowered(self, target: Any, args: Any, kwargs: Any, likes: Any, given: Any) -> Any:
+        why: Exception = Unsupported("there is neither a converter nor a decomposition for it")
+        if converter := converter_of(target):
+            try:
+                positional, named = _arguments(target, args, kwargs)
+                return converter(likes, *positional, **named)
+            except Unsupported as own:
+                why = own
+            except (TypeError, ValueError, OverflowError) as error:
+                why = Unsupported(f"its converter doesn't take these arguments: {last_line(error)}")
+        if given is None or self._depth > _MOST_DEPTH or not (decomposition := decomposition_of(target)):
+            raise why
+        self._depth += 1
         try:
-            length = self._size(
-                length.node.expr if isinstance(length, torch.SymInt) else sympy.Integer(length), False
+            return _Decomposing(self, (args, kwargs), given).results(decomposition)
+        except Unsupported:
+            if converter:
+                raise why from None
+            raise
+        except Exception as error:
+            raise Unsupported(f"its decomposition fails: {last_line(error)}") from error
+        finally:
+            self._depth -= 1
+
+
+class _Decomposing(TorchDispatchMode):  # type: ignore[misc]
+    """Runs a decomposition on fake tensors, and imports each operator that it calls."""
+
+    def __init__(self, importer: Importer, values: Any, given: Any) -> None:
+        super().__init__()
+        self._importer, self._given = importer, given
+        # With each tensor, so that its `id` stays its own.
+        self._values: dict[int, tuple[Any, Any]] = {}
+        self._bind(given, values)
+
+    def results(self, decomposition: Any) -> Any:
+        with (
+            detect_fake_mode(self._given) or torch._subclasses.FakeTensorMode(),
+            enable_python_dispatcher(),
+            self,
+        ):
+            results = decomposition(*self._given[0], **self._given[1])
+        if results is NotImplemented:
+            raise Unsupported("its decomposition doesn't take these arguments")
+        return mapped(results, self._value)
+
+    def _bind(self, fake: Any, value: Any) -> None:
+        if isinstance(fake, torch.Tensor):
+            self._values[id(fake)] = fake, value
+        elif isinstance(fake, list | tuple | dict):
+            for at in fake if isinstance(fake, dict) else range(len(fake)):
+                self._bind(fake[at], value[at])
+
+    def _value(self, fake: Any) -> Any:
+        if not isinstance(fake, torch.Tensor):
+            return (
+                Unsupported("it takes a dynamic float")
+                if isinstance(fake, torch.SymFloat)
+                else fakes.size_of(fake)
             )
-        except KeyError:
-            return self._slice(node)
-        if isinstance(size, tirx.IntImm) and all(isinstance(bound, int | None) for bound in (start, end)):
-            return op.strided_slice(x, [axis], *([n] for n in slice(start, end, step).indices(int(size))))
-        first = start if isinstance(start, ir.Expr) else tirx.IntImm("int64", start or 0)
-        first = tvm.sym.Analyzer().simplify(tirx.Select(first < 0, tirx.max(first + size, 0), first))
-        return op.strided_slice(x, [axis], [first], [first + length * step], [step], assume_inbound=True)
+        if id(fake) in self._values:
+            return self._values[id(fake)][1] or Unsupported("it needs a result that only PyTorch gives")
+        if isinstance(fake, torch._subclasses.FakeTensor):
+            raise Unsupported("its decomposition makes a tensor out of sight")
+        return self._importer.constant(fake)
 
-    def _cat_of_any(self, node: fx.Node) -> Expr:
-        """PyTorch passes over an empty vector, whatever the others' rank."""
-        parts, axis = (
-            self.retrieve_args(node)[0],
-            node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0),
-        )
-        return op.concat([x for x in parts if x.ty.ndim == node.meta["val"].ndim], axis)
-
-    def _rows(self, node: fx.Node) -> Expr:
-        table, index = self.retrieve_args(node)[:2]
-        return self._taken(table, index, 0)
-
-    def _selected(self, node: fx.Node) -> Expr:
-        table, axis, index = self.retrieve_args(node)
-        return self._taken(table, index if index.ty.ndim else op.reshape(index, [1]), axis % table.ty.ndim)
-
-    def _taken(self, table: Expr, index: Expr, axis: int) -> Expr:
-        """Not as Relax's `take`, for which a negative index counts from the end: here it is an error."""
-        return indices.taken(self.block_builder, table, index, axis)
-
-    def _put(self, with_masks: Callable[[fx.Node], Any], node: fx.Node) -> Expr:
-        data, places, values, *rest = self.retrieve_args(node)
-        if any(index is not None and str(index.ty.dtype) in ("bool", "uint8") for index in places):
-            return with_masks(node)
-        accumulate = rest[0] if rest else node.kwargs.get("accumulate", False)
-        return scatters.index_put(self.block_builder, data, places, values, accumulate)
-
-    def _scatter_reduce(self, node: fx.Node) -> Expr:
-        return scatters.scatter_reduce(*self.retrieve_args(node), **node.kwargs)
-
-    def _linear_layer(self, node: fx.Node) -> Expr:
-        bias, x, weights = self.retrieve_args(node)
-        dtype = "float32" if str(x.ty.dtype) in HALVES else str(x.ty.dtype)
-        terms = {"alpha": op.matmul(x, weights, out_dtype=dtype), "beta": self._as(bias, dtype)}
-        factors = {name: node.kwargs.get(name, 1) for name in terms}
-        product, shift = (
-            x if factors[n] == 1 else x * relax.const(factors[n], dtype) for n, x in terms.items()
-        )
-        return product if factors["beta"] == 0 else shift + product
-
-    def _in_float32(self, converter: Callable[[fx.Node], Expr], node: fx.Node) -> Expr:
-        """For an operator that TVM has no bfloat16 form of. Its results are cast as they are picked."""
-        halves = {
-            x: self.env[x] for x in node.all_input_nodes if _dtype_of(x) in (torch.bfloat16, torch.float16)
-        }
-        self.env.update({operand: self._as(value, "float32") for operand, value in halves.items()})
-        result = converter(node)
-        self.env.update(halves)
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = args, kwargs or {}
+        result = func(*args, **given[1])
+        is_question = func.namespace == "prim" or operator_of(func).startswith(("sym_", "is_"))
+        if not is_question and func not in _DROPPED:
+            self._bind(result, self._importer.applied(func, *mapped(given, self._value), result, given))
         return result
 
-    def _with_bias(self, convolve: Callable[[fx.Node], Expr], node: fx.Node) -> Expr:
-        """TVM's convolution gives float32, and so can't add a narrower bias."""
-        if isinstance(bias := node.args[2], fx.Node):
-            self.env[bias] = self._as(self.env[bias], "float32")
-        return convolve(node)
+
+def _arguments(target: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    positional, named = list(args), dict(kwargs)
+    for argument in [own for own in target._schema.arguments if not own.kwarg_only][len(args) :]:
+        positional.append(named.pop(argument.name, argument.default_value))
+    return positional, named
 
 
-def _expm1(x: Expr) -> Expr:
-    """By the tangent of the half angle, where a subtraction from 1 would cancel."""
-    one, two = (tirx.const(n, x.ty.dtype) for n in (1, 2))
-    tangent = tirx.tanh(x / two)
-    return tirx.Select(tirx.abs(x) < one, two * tangent / (one - tangent), tirx.exp(x) - one)
+def _equate_lengths(nodes: Sequence[fx.Node]) -> None:
+    """PyTorch doesn't note that an attention has as many values as keys."""
+    for node in nodes:
+        if node.op == "call_function" and operator_of(node.target) in FUSED:
+            keys, values = (x.meta["val"].shape[-2] for x in node.args[1:3])
+            if torch._guards.TracingContext.try_get():
+                torch._check(keys == values)
 
 
-def _needs_promotion(node: fx.Node, dtype: str) -> bool:
-    """As in `mask * 0.5`, where TVM would make an integer of the number, or with a size as an operand."""
-    kinds = [_dtype_of(operand) for operand in node.all_input_nodes]
-    if None in kinds or torch.bool in kinds:
-        return True
-    return is_float(dtype) and not all(kind.is_floating_point for kind in kinds)
+def _are_tensors(values: Sequence[Any]) -> bool:
+    return all(isinstance(x, Value) for x in values)
 
 
-def _dtype_of(node: fx.Node) -> Any:
-    return getattr(node.meta.get("val"), "dtype", None)
-
-
-@contextlib.contextmanager
-def _naming(what: str) -> Any:
-    try:
-        yield
-    except Exception as error:
-        raise BadInput(f"TVM can't import {what}: {last_line(error)}") from error
+def _bytes(tensors: Sequence[Like | Value]) -> int:
+    return sum(int(torch.Size(x.shape).numel()) * itemsize(x.dtype) for x in tensors)

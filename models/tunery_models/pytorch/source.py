@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
+import sympy
 import torch
 from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
@@ -16,11 +16,15 @@ from torch.utils import _pytree as pytree
 from tunery_core.arrays import as_array
 from tunery_core.errors import BadInput
 from tunery_core.tensors import Array
-from tunery_models.checking.rounding import rounding_of
 from tunery_models.graph import Module
 from tunery_models.lowering import last_line
+from tunery_models.pytorch.assembly import program_of
+from tunery_models.pytorch.eager import Eager
 from tunery_models.pytorch.guards import guards_of
-from tunery_models.pytorch.importer import import_program, label, operator_of
+from tunery_models.pytorch.importer import Importer
+from tunery_models.pytorch.listing import Listing, Ref, in_order, label, operator_of, outputs_of
+from tunery_models.pytorch.loops.values import Unsupported
+from tunery_models.pytorch.relax_module import relax_module
 from tunery_models.source import Noise, Source
 
 
@@ -28,8 +32,8 @@ from tunery_models.source import Noise, Source
 class TorchSource(Source):
     peer = "PyTorch"
 
-    # In PyTorch's core operators, which write to nothing.
-    program: Any
+    # In ATen's operators, which write to nothing.
+    graph: fx.GraphModule
     inputs: Sequence[fx.Node]
     # The values of all other placeholders.
     constants: dict[fx.Node, Any]
@@ -43,10 +47,10 @@ class TorchSource(Source):
         guards = guards_of(exported)
         try:
             with warnings.catch_warnings(action="ignore"):
-                program = move_to_device_pass(exported.run_decompositions(), "cpu")
+                program = move_to_device_pass(exported.run_decompositions(_composites()), "cpu")
         except Exception as error:
             raise BadInput(f"PyTorch can't decompose the program for the CPU: {last_line(error)}") from error
-        (outputs,) = program.graph.output_node().args
+        outputs = outputs_of(program.graph_module)
         _refuse_writes(program, outputs)
         state = {**program.constants, **program.state_dict}
         inputs, constants = [], {}
@@ -54,7 +58,11 @@ class TorchSource(Source):
         for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
             if spec.kind != InputKind.USER_INPUT:
                 constants[node] = state.get(spec.target)
-            elif isinstance(node.meta.get("val"), torch.Tensor | torch.SymInt):
+            elif isinstance(node.meta.get("val"), torch.SymInt):
+                raise BadInput(
+                    f"its input {node.name} is a dynamic integer; pass it as a tensor, or take it from a shape"
+                )
+            elif isinstance(node.meta.get("val"), torch.Tensor):
                 inputs.append(node)
             else:
                 # A number or a flag is fixed when the program is exported.
@@ -62,11 +70,29 @@ class TorchSource(Source):
         nodes = [node for node in program.graph.nodes if node.op in ("call_function", "get_attr")]
         examples = [x for x in pytree.tree_leaves(exported.example_inputs) if isinstance(x, torch.Tensor)]
         examples = examples if len(examples) == len(inputs) else []
-        return cls(program, inputs, constants, nodes, outputs, examples, guards)
+        return cls(program.graph_module, inputs, constants, nodes, outputs, examples, guards)
 
     @functools.cached_property
     def module(self) -> Module:
-        return import_program(self)
+        imported = Importer(self.graph, torch.device("cpu"), fixed=self.constants)
+        for node in self.nodes:
+            if why := imported.failures.get(label(node)):
+                raise BadInput(f"Tunery can't import its operator {label(node)}: {why}")
+        try:
+            program = program_of(imported, self.outputs, fresh=True)
+        except Unsupported as why:
+            raise BadInput(f"Tunery can't import the program: {why}") from None
+        names = {imported.placeholders.index(node): node.name for node in self.inputs}
+        return relax_module(program, names, {guard: self._broken(guard) for guard in self.guards})
+
+    def _broken(self, guard: Any) -> str:
+        names = {
+            size.node.expr: sympy.Symbol(f"{node.name}.shape[{axis}]")
+            for node in reversed(self.inputs)
+            for axis, size in enumerate(node.meta["val"].shape)
+            if isinstance(size, torch.SymInt)
+        }
+        return f"the program was exported only for sizes with {guard.xreplace(names)};"
 
     @property
     def operators(self) -> list[str]:
@@ -75,8 +101,7 @@ class TorchSource(Source):
     @property
     def sizes(self) -> dict[str, int]:
         """Those of the example inputs."""
-        values = (node.meta["val"] for node in self.inputs)
-        extents = (n for x in values for n in getattr(x, "shape", [x]) if isinstance(n, torch.SymInt))
+        extents = (n for node in self.inputs for n in node.meta["val"].shape if isinstance(n, torch.SymInt))
         found = {symbol: n.node.shape_env for n in extents for symbol in n.node.expr.free_symbols}
         return {str(symbol): int(known.optimization_hint(symbol)) for symbol, known in found.items()}
 
@@ -85,40 +110,28 @@ class TorchSource(Source):
         return {position: as_array(x) for position, x in enumerate(self.example_inputs) if not x.is_meta}
 
     def run(self, arguments: Sequence[Any], noise: Noise | None = None) -> list[Array]:
-        interpreter = fx.Interpreter(self.program.graph_module)
-        values = interpreter.env = self.constants | dict(
-            zip(self.inputs, map(_tensor, arguments), strict=True)
-        )
-        last_use = {operand: node for node in self.nodes for operand in node.all_input_nodes}
-        # A random operator must not move the caller's generator on.
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            for node in self.nodes:
-                try:
-                    result = interpreter.run_node(node)
-                except Exception as error:
-                    raise RuntimeError(f"{label(node)}: {last_line(error)}") from error
-                operands = [values[operand] for operand in node.all_input_nodes]
-                values[node] = _noisy(node, operands, result, noise) if noise else result
-                for operand in node.all_input_nodes:
-                    if last_use[operand] is node and operand not in self.outputs:
-                        del values[operand]
-        results = pytree.tree_leaves(fx.node.map_arg(list(self.outputs), values.__getitem__))
-        return [as_array(result) for result in results if result is not None]
+        numbers = {node: number for number, node in enumerate(in_order(self.graph))}
+        given = self.constants | dict(zip(self.inputs, arguments, strict=True))
+        outputs = [Ref(numbers[x]) if isinstance(x, fx.Node) else x for x in self.outputs]
+        eager = Eager(Listing.of(self.graph), outputs, only=[numbers[node] for node in self.nodes])
+        return eager.run([given[node] for node in numbers if node.op == "placeholder"], noise)
 
     def until(self, count: int) -> Source:
         kept = list(self.nodes[:count])
-        # Of an operator with several results, TVM gives only those that are used.
-        kept += [
-            node for node in self.nodes[count:] if operator_of(node) == "getitem" and node.args[0] in kept
-        ]
+        kept += [n for n in self.nodes[count:] if operator_of(n.target) == "getitem" and n.args[0] in kept]
         inside = set(kept)
         needed = (node for node in kept if not inside.issuperset(node.users))
         outputs = [node for node in needed if isinstance(node.meta.get("val"), torch.Tensor)]
         return replace(self, nodes=kept, outputs=outputs)
 
 
+def _composites() -> dict[Any, Any]:
+    """The operators that `torch.compile` never sees, since they are made of others."""
+    return {op: own for op, own in torch.export.default_decompositions().items() if op._can_decompose()}
+
+
 def _refuse_writes(program: Any, outputs: Sequence[Any]) -> None:
-    """Such a write has become an output, which TVM's importer would drop."""
+    """Such a write has become an output, and a Relax function only reads its inputs."""
     for value, spec in zip(outputs, program.graph_signature.output_specs, strict=True):
         if spec.kind == OutputKind.USER_INPUT_MUTATION:
             what, advice = "input", "return the new value instead"
@@ -127,30 +140,8 @@ def _refuse_writes(program: Any, outputs: Sequence[Any]) -> None:
             advice = "call `eval()` before exporting, or take the state as an input and return its new value"
         else:
             continue
-        value = value.args[0] if operator_of(value) == "getitem" else value
+        value = value.args[0] if operator_of(value.target) == "getitem" else value
         raise BadInput(
             f"the program writes to its {what} {spec.target} in place, by {label(value)}, and a tuned model "
-            f"only reads those; {advice}"
+            f'only reads those; {advice}, or use `torch.compile(model, backend="tunery")`'
         )
-
-
-def _tensor(value: Any) -> Any:
-    if not isinstance(value, np.ndarray):
-        return value
-    # NumPy has no bfloat16 of its own.
-    raw = torch.from_numpy(value.reshape(-1).view(np.uint8).copy())
-    dtype = getattr(torch, value.dtype.name)
-    return raw.view(dtype).reshape(value.shape) if value.size else torch.empty(value.shape, dtype=dtype)
-
-
-def _noisy(node: fx.Node, operands: Sequence[Any], result: Any, noise: Noise) -> Any:
-    tensors = [x for x in pytree.tree_leaves(operands) if isinstance(x, torch.Tensor)]
-
-    def moved(tensor: Any) -> Any:
-        rounding = rounding_of(operator_of(node), [x.shape for x in tensors], tensor.shape)
-        if rounding is None or not tensor.is_floating_point():
-            return tensor
-        # With its strides, which a later view may count on.
-        return torch.empty_like(tensor).copy_(_tensor(noise(as_array(tensor), rounding)))
-
-    return pytree.tree_map_only(torch.Tensor, moved, result)

@@ -1,0 +1,1 @@
+"""Tensors as formulas for their elements, and how those are cut into kernels and written as scripts."""
