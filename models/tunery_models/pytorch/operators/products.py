@@ -18,12 +18,16 @@ from tunery_models.pytorch.loops.values import (
     padded,
     pointwise,
     reshaped,
+    stored,
 )
 from tunery_models.pytorch.operators.table import converts
 
 
 def matmul(a: Value, b: Value, dtype: str) -> Value:
     """Their other axes are equal. It sums in `dtype`."""
+    # Such as the last token's row. Apart, the product is one workload at every length.
+    if _is_static(a) and not _is_static(_viewed(a)):
+        a = stored(a)
 
     def term(read: Read, place: Place) -> Scalar:
         *batch, row, column, k = place
@@ -32,6 +36,14 @@ def matmul(a: Value, b: Value, dtype: str) -> Value:
     return folded(
         Kind.MATMUL, "sum", Like((*a.shape[:-1], b.shape[-1]), dtype), a.shape[-1:], (a, a, b, b), term
     )
+
+
+def _viewed(x: Value) -> Value:
+    return _viewed(x.operands[0]) if x.kind is Kind.VIEW else x
+
+
+def _is_static(x: Value) -> bool:
+    return all(isinstance(extent, int) for extent in x.shape)
 
 
 @converts("mm", "bmm", "_int_mm")
