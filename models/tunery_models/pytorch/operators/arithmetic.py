@@ -237,7 +237,10 @@ def where(out: Like, condition: Value, chosen: Value, other: Value) -> Value:
     def element(test: Scalar, *arms: Scalar) -> Scalar:
         return select(test.to("bool"), *(x.to(out.dtype) for x in arms))
 
-    return pointwise(element, condition, chosen, other)
+    value = pointwise(element, condition, chosen, other)
+    # Such as the bias that an attention makes of a mask.
+    value.transparent |= chosen.parts == other.parts == 1
+    return value
 
 
 @converts("masked_fill")
