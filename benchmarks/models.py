@@ -1,4 +1,6 @@
-"""Tunes published models from an empty database, and times them beside ONNX Runtime and untuned TVM.
+"""Tunes published models from an empty database, and times them beside their peers.
+
+Those of an ONNX file are ONNX Runtime and untuned TVM. Those of `torch.compile` are eager PyTorch and Inductor.
 
 python -m benchmarks.models [MODEL ...] [--tokens 128] [--threads 1] [--trials 32]
 """
@@ -22,6 +24,7 @@ import tvm_ffi
 from tvm import relax
 
 import tunery
+from benchmarks import hugging_face
 from benchmarks.published_models import MODELS, TEXT_MODELS, TOKENS, Published
 from tunery_models.onnx.file import load_onnx
 
@@ -153,14 +156,15 @@ def _show_profile(spent: Counter[str], report: tunery.ModelReport) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)}; by default all")
+    names = [*MODELS, *hugging_face.MODELS]
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(names)}; by default all")
     parser.add_argument("--tokens", type=int, default=TOKENS, help="of minilm's text, up to 512")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--trials", type=int, help="the most for one kernel")
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--home", help="a TUNERY_HOME to go on from, in place of an empty one")
     options = parser.parse_args()
-    if unknown := set(options.models) - set(MODELS):
+    if unknown := set(options.models) - set(names):
         parser.error(f"there is no model {', '.join(unknown)}")
     os.environ.pop("TUNERY_SERVER", None)
     os.environ.pop("TUNERY_DATABASE_URL", None)
@@ -168,9 +172,12 @@ def main() -> None:
     texts = {name: functools.partial(model, tokens=options.tokens) for name, model in TEXT_MODELS.items()}
     passed, models = [], MODELS | texts
     with tempfile.TemporaryDirectory() as folder:
-        for name in options.models or MODELS:
+        for name in options.models or names:
             os.environ["TUNERY_HOME"] = options.home or str(Path(folder, name))
-            passed.append(measure(name, models[name](Path(folder)), options))
+            if name in hugging_face.MODELS:
+                passed.append(hugging_face.measure(name, options))
+            else:
+                passed.append(measure(name, models[name](Path(folder)), options))
     sys.exit(not all(passed))
 
 

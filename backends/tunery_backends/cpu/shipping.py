@@ -45,18 +45,18 @@ def load_library(path: Path, openmp: Any) -> Any:
     """A second pool would spin on the cores that the first one needs, and TVM's would pin the caller."""
     module, library = load_module(str(path)), ctypes.CDLL(str(path))
     if hasattr(library, _LAUNCH) and hasattr(openmp, _OPENMP[0]):
-        _point(library, _LAUNCH, _launcher(openmp).parallel_launch)
+        _point(library, _LAUNCH, _launcher(openmp).tunery_launch)
     return module
 
 
 @functools.cache
 def _launcher(openmp: Any) -> Any:
     with TemporaryDirectory() as folder:
-        cc.create_shared(f"{folder}/launch.so", [str(Path(__file__).with_name("openmp.c"))], ["-O2", "-xc"])
+        cc.create_shared(f"{folder}/launch.so", [str(Path(__file__).with_name("openmp.c"))], ["-O2"])
         launcher = ctypes.CDLL(f"{folder}/launch.so")
     for name in _OPENMP:
-        _point(launcher, f"{name}_", getattr(openmp, name))
-    _point(launcher, f"{_RAISE}_", getattr(ctypes.CDLL(libinfo.find_libtvm_ffi()), _RAISE))
+        _point(launcher, f"tunery_{name}", getattr(openmp, name))
+    _point(launcher, f"tunery_{_RAISE}", getattr(ctypes.CDLL(libinfo.find_libtvm_ffi()), _RAISE))
     return launcher
 
 
