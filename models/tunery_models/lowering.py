@@ -19,7 +19,7 @@ from tunery_models.inlining import inlined
 
 # TVM's kinds of operator, by which it fuses.
 INJECTIVE, TAKES_EPILOGUE, OPAQUE = 2, 4, 8
-# An attribute of a function: its front end has fused it already.
+# An attribute of a module: its front end has made its kernels already.
 FUSED = "tunery.fused"
 # TVM's build picks their code by target. Most scans, top-k and scatters have become workloads by then.
 LEFT_TO_TVM = (
@@ -34,6 +34,8 @@ def lower(mod: Module) -> Module:
 
 def grouped(mod: Module) -> Module:
     """With a Relax function for each set of calls to fuse. Those that were lowered already may be in one."""
+    if FUSED in mod.attrs:
+        return mod.without_attr(FUSED)
     steps = [
         transform.ConvertToDataflow(),
         transform.CanonicalizeBindings(),
@@ -133,7 +135,7 @@ def _with_fusion_kinds(mod: Module) -> Module:
     for name, func in mod.functions_items():
         if not isinstance(func, tirx.PrimFunc):
             continue
-        is_apart = is_scheduled(func) or scans.OPERATOR in func.attrs or FUSED in func.attrs
+        is_apart = is_scheduled(func) or scans.OPERATOR in func.attrs
         if is_apart or _reduces_rows(func):
             mod[name] = func.with_attr("op_pattern", OPAQUE if is_apart else INJECTIVE)
     return mod

@@ -180,7 +180,7 @@ class _Checker:
 
     def _is_dimension(self, text: str) -> bool:
         try:
-            tree = ast.parse(re.sub(rf"\b{self.namespace}\.int(32|64)\((\d+)\)", r"\2", text), mode="eval")
+            tree = ast.parse(re.sub(rf"\b{self.namespace}\.int(32|64)\(-?(\d+)\)", r"\2", text), mode="eval")
         except (SyntaxError, ValueError):
             return False
         return all(

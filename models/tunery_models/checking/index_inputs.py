@@ -26,7 +26,7 @@ def index_limits(lowered: Module, entry: str, sizes: Sizes) -> dict[int, int]:
     for binding in reversed(bindings(func)):
         if binding.var in limits:
             limit(binding.value, limits[binding.var])
-        if op_name(binding.value) == "call_tir":
+        if op_name(binding.value) in ("call_tir", "call_tir_inplace"):
             for index, extent in _indices(lowered[binding.value.args[0]], binding.value, sizes):
                 limit(index, extent)
     return {position: limits[param] for position, param in enumerate(func.params) if param in limits}

@@ -1,129 +1,142 @@
-"""A program as a Relax module, whose kernels are fused already."""
+"""An exported graph as a Relax module, whose kernels are fused already.
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+It is one program, unless it has branches or long sorts. Those are Relax's own, with programs between them.
+"""
+
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
-from tvm import relax, tirx
+import torch
+from torch import fx
+from tvm import ir, relax, tirx
 
-from tunery_core.arrays import as_array
+from tunery_core.errors import BadInput
 from tunery_core.nodes import Expr
-from tunery_core.script.parse import parse
-from tunery_core.script.source import prepare
-from tunery_models.graph import Module, assertion, building, constant
+from tunery_models.graph import Module, assertion, building
 from tunery_models.lowering import FUSED
-from tunery_models.pytorch.listing import Ref
-from tunery_models.pytorch.loops.sizes import Shape
-from tunery_models.pytorch.program import Program, Step, View
-
-_SIZES: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "Add": lambda a, b: a + b,
-    "Mul": lambda a, b: a * b,
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), tirx.floordiv),
-    **dict.fromkeys(("Mod", "PythonMod"), tirx.floormod),
-    "Max": tirx.max,
-    "Min": tirx.min,
-    "Equality": tirx.EQ,
-    "Unequality": tirx.NE,
-    "StrictLessThan": tirx.LT,
-    "LessThan": tirx.LE,
-    "StrictGreaterThan": tirx.GT,
-    "GreaterThan": tirx.GE,
-    "And": tirx.And,
-    "Or": tirx.Or,
-}
+from tunery_models.pytorch import fakes
+from tunery_models.pytorch.assembly import program_of
+from tunery_models.pytorch.importer import Importer
+from tunery_models.pytorch.listing import label, operator_of, outputs_of
+from tunery_models.pytorch.loops.values import Unsupported
+from tunery_models.pytorch.relax_calls import Calls
+from tunery_models.pytorch.relax_sort import is_long_sort, long_sort
 
 
-def relax_module(program: Program, names: Mapping[int, str], guards: Mapping[Any, str]) -> Module:
-    """`main` takes the inputs that have `names`, and returns a tuple. `guards` has a message for each."""
-    return _Writer(program).module(names, guards)
+def relax_module(
+    nodes: Sequence[fx.Node],
+    inputs: Sequence[fx.Node],
+    constants: Mapping[fx.Node, Any],
+    outputs: Sequence[Any],
+    guards: Mapping[Any, str],
+) -> Module:
+    """`main` takes the `inputs`, and returns a tuple. `guards` has a message for each."""
+    builder, likes = relax.BlockBuilder(), [fakes.like_of(node.meta["val"]) for node in inputs]
+    own = (n for like in likes for n in like.shape if isinstance(n, sympy.Symbol))
+    symbols = {n.name: tirx.Var(n.name, "int64") for n in own}
+    calls = Calls(builder, symbols)
+    params = {
+        node: relax.Var(node.name, calls.type(like.shape, like.dtype))
+        for node, like in zip(inputs, likes, strict=True)
+    }
+    # The others are of sizes that data decides.
+    checked = {g: text for g, text in guards.items() if all(s.name in symbols for s in g.free_symbols)}
+    with building(builder, list(params.values()), pure=not checked):
+        for guard, message in checked.items():
+            builder.emit(assertion(calls.size(guard), message))
+        results = _Writer(builder, calls, {**constants, **params}).graph(nodes, outputs)
+        builder.emit_func_output(results)
+    return builder.get().with_attr(FUSED, True)
 
 
 class _Writer:
-    def __init__(self, program: Program) -> None:
-        self._program, self._builder = program, relax.BlockBuilder()
-        self._symbols = {symbol.name: tirx.Var(symbol.name, "int64") for symbol in program.symbols}
-        self._tensors: dict[int, Expr] = {}
-        self._kernels: dict[str, Expr] = {}
+    def __init__(self, builder: Any, calls: Calls, known: Mapping[fx.Node, Any]) -> None:
+        """`known` has each placeholder's variable, or its fixed value."""
+        self._builder, self._calls, self._known = builder, calls, dict(known)
 
-    def module(self, names: Mapping[int, str], guards: Mapping[Any, str]) -> Module:
-        program, builder = self._program, self._builder
-        inputs = {at: given for at in names if (given := program.inputs[at])}
-        params = {at: relax.Var(names[at], self._type(own.shape, own.dtype)) for at, own in inputs.items()}
-        # The others are of sizes that data decides.
-        known = {
-            g: text for g, text in guards.items() if all(s.name in self._symbols for s in g.free_symbols)
+    def graph(self, nodes: Sequence[fx.Node], outputs: Sequence[Any]) -> Expr:
+        for node in nodes:
+            if node.op == "get_attr":
+                self._known[node] = operator.attrgetter(str(node.target))(node.graph.owning_module)
+        calls = [node for node in nodes if node.op == "call_function"]
+        runs = [(is_own, list(run)) for is_own, run in itertools.groupby(calls, _is_relaxs)]
+        last = runs.pop()[1] if runs and not runs[-1][0] else []
+        for is_own, run in runs:
+            if is_own:
+                for node in run:
+                    self._known[node] = self._operator(node)
+            else:
+                needed = [node for node in run if not set(run).issuperset(node.users)]
+                self._known.update(zip(needed, self._program(run, needed), strict=True))
+        ready = [isinstance(x, fx.Node) and x in calls and x in self._known for x in outputs]
+        others = iter(self._program(last, [x for x, done in zip(outputs, ready, strict=True) if not done]))
+        return relax.Tuple(
+            [self._known[x] if done else next(others) for x, done in zip(outputs, ready, strict=True)]
+        )
+
+    def _program(self, nodes: Sequence[fx.Node], outputs: Sequence[Any]) -> list[Expr]:
+        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        read = {
+            *(x for node in nodes for x in node.all_input_nodes),
+            *(x for x in outputs if isinstance(x, fx.Node)),
         }
-        with building(builder, list(params.values()), pure=not known):
-            for guard, message in known.items():
-                builder.emit(assertion(self._size(guard), message))
-            with builder.dataflow():
-                self._given(params)
-                for step in program.steps:
-                    self._call(step)
-                results = builder.emit_output(relax.Tuple(list(map(self._output, program.outputs))))
-            builder.emit_func_output(results)
-        return builder.get()
+        fixed, given = {}, {}
+        # All the inputs, since they have the symbols.
+        for position, node in enumerate(x for x in self._known if x in read or x.op == "placeholder"):
+            copies[node] = graph.placeholder(node.name)
+            copies[node].meta = dict(node.meta)
+            if isinstance(self._known[node], ir.Expr):
+                given[position] = self._known[node]
+            else:
+                fixed[copies[node]] = self._known[node]
+        for node in nodes:
+            label(node)
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(results := fx.node.map_arg(list(outputs), copies.__getitem__))
+        imported = Importer(fx.GraphModule({}, graph), torch.device("cpu"), fixed=fixed)
+        for own, why in imported.failures.items():
+            raise BadInput(f"Tunery can't import its operator {own}: {why}")
+        return self._calls.emit(program_of(imported, results, fresh=True), given)
 
-    def _given(self, params: Mapping[int, Expr]) -> None:
-        recipes, memories = self._program.recipes, self._program.memories
-        folded = [own.source for own in memories if own.source and own.source.number not in params]
-        values = dict(
-            zip(folded, recipes.run({}, folded, recipes.sources([x.number for x in folded])), strict=True)
-        )
-        for number, memory in enumerate(memories):
-            if memory.source in values:
-                array = as_array(values[memory.source].permute(memory.order))
-                self._tensors[number] = constant(array, memory.dtype)
-            elif isinstance(memory.source, Ref):
-                self._tensors[number] = params[memory.source.number]
-            elif 0 in memory.shape:
-                self._tensors[number] = relax.op.zeros(self._shape(memory.shape), memory.dtype)
+    def _operator(self, node: fx.Node) -> Expr:
+        if node.target is operator.getitem:
+            return self._builder.emit(self._known[node.args[0]][node.args[1]])
+        try:
+            x = self._tensor(node.args[0])
+            return self._builder.emit(
+                long_sort(self._builder, node, x) if is_long_sort(node) else self._if(node, x)
+            )
+        except Unsupported as why:
+            raise BadInput(f"Tunery can't import its operator {label(node)}: {why}") from None
 
-    def _call(self, step: Step) -> None:
-        if step.script not in self._kernels:
-            func = parse(prepare(step.script).text).without_attr("global_symbol").with_attr(FUSED, True)
-            self._kernels[step.script] = self._builder.add_func(func, f"fused_{step.name}")
-        kernel, read, written = (
-            self._kernels[step.script],
-            step.tensors[: -step.outputs],
-            step.tensors[-step.outputs :],
-        )
-        types = [self._type(shape, self._program.memories[number].dtype) for number, shape in written]
-        numbers = [self._size(size) for size in step.numbers]
-        if written[0][0] in self._tensors:
-            tensors = [self._shaped(*tensor) for tensor in step.tensors]
-            call = relax.call_tir_inplace(kernel, [*tensors, *numbers], len(read), types[0])
-        else:
-            tensors = [self._shaped(*tensor) for tensor in read]
-            call = relax.call_tir(kernel, [*tensors, *numbers], types if len(types) > 1 else types[0])
-        result = self._builder.emit(call)
-        for at, (number, _) in enumerate(written):
-            self._tensors[number] = self._builder.emit(result[at]) if len(written) > 1 else result
+    def _tensor(self, node: Any) -> Expr:
+        if not isinstance(node, fx.Node) or not isinstance(node.meta.get("val"), torch.Tensor):
+            raise Unsupported("its condition is no tensor")
+        return self._known[node] if isinstance(self._known[node], ir.Expr) else self._program([], [node])[0]
 
-    def _output(self, output: Any) -> Expr:
-        if isinstance(output, View):
-            assert isinstance(output.base, int)
-            return self._shaped(output.base, output.shape)
-        if output is None:
-            return relax.op.null_value()
-        return relax.prim_value(self._size(output) if isinstance(output, sympy.Expr) else output)
+    def _if(self, node: fx.Node, condition: Expr) -> Expr:
+        if not all(isinstance(x, torch.Tensor) for x in node.meta["val"]) or condition.ty.dtype != "bool":
+            raise Unsupported("its condition is no bool, or one of its results no tensor")
+        likes = map(fakes.like_of, node.meta["val"])
+        kind = relax.TupleType([self._calls.type(like.shape, like.dtype) for like in likes])
+        operands = fx.node.map_arg(node.args[3], self._known.__getitem__)
+        branches = (self._branch(self._known[own], operands) for own in node.args[1:3])
+        return self._builder.match_cast(relax.If(self._calls.viewed(condition, ()), *branches), kind)
 
-    def _shaped(self, memory: int, shape: Shape) -> Expr:
-        return self._builder.emit(relax.op.reshape(self._tensors[memory], self._shape(shape)))
+    def _branch(self, module: fx.GraphModule, operands: Sequence[Any]) -> Expr:
+        known = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
+        self._builder._begin_binding_block()
+        try:
+            results = _Writer(self._builder, self._calls, known).graph(module.graph.nodes, outputs_of(module))
+        finally:
+            block = self._builder._end_block()
+        return relax.SeqExpr([block], results)
 
-    def _type(self, shape: Shape, dtype: str) -> Any:
-        return relax.TensorType(self._shape(shape), dtype)
 
-    def _shape(self, shape: Sequence[Any]) -> list[Expr]:
-        return [self._size(size) for size in shape]
-
-    def _size(self, size: Any) -> Expr:
-        if isinstance(size, int | sympy.Integer):
-            return tirx.IntImm("int64", int(size))
-        if isinstance(size, sympy.Symbol):
-            return self._symbols[size.name]
-        if isinstance(size, sympy.Pow):
-            return functools.reduce(_SIZES["Mul"], [self._size(size.base)] * int(size.exp))
-        return functools.reduce(_SIZES[type(size).__name__], map(self._size, size.args))
+def _is_relaxs(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_relaxs(node.args[0])
+    return operator_of(node.target) == "cond" or is_long_sort(node)

@@ -9,6 +9,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import is_fake
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
@@ -18,10 +19,9 @@ from tunery_core.errors import BadInput
 from tunery_core.tensors import Array
 from tunery_models.graph import Module
 from tunery_models.lowering import last_line
-from tunery_models.pytorch.assembly import program_of
-from tunery_models.pytorch.eager import Eager
+from tunery_models.pytorch import fakes
+from tunery_models.pytorch.eager import Eager, as_tensor
 from tunery_models.pytorch.guards import guards_of
-from tunery_models.pytorch.importer import Importer
 from tunery_models.pytorch.listing import Listing, Ref, in_order, label, operator_of, outputs_of
 from tunery_models.pytorch.loops.values import Unsupported
 from tunery_models.pytorch.relax_module import relax_module
@@ -45,9 +45,12 @@ class TorchSource(Source):
     @classmethod
     def of(cls, exported: Any) -> "TorchSource":
         guards = guards_of(exported)
+        for name, weight in (exported.state_dict | exported.constants).items():
+            if isinstance(weight, torch.Tensor) and (weight.is_meta or is_fake(weight)):
+                raise BadInput(f"its weight {name} holds no data; export the model with its weights loaded")
         try:
             with warnings.catch_warnings(action="ignore"):
-                program = move_to_device_pass(exported.run_decompositions(_composites()), "cpu")
+                program = _on_the_cpu(exported).run_decompositions(_composites())
         except Exception as error:
             raise BadInput(f"PyTorch can't decompose the program for the CPU: {last_line(error)}") from error
         outputs = outputs_of(program.graph_module)
@@ -74,16 +77,11 @@ class TorchSource(Source):
 
     @functools.cached_property
     def module(self) -> Module:
-        imported = Importer(self.graph, torch.device("cpu"), fixed=self.constants)
-        for node in self.nodes:
-            if why := imported.failures.get(label(node)):
-                raise BadInput(f"Tunery can't import its operator {label(node)}: {why}")
+        guards = {guard: self._broken(guard) for guard in self.guards}
         try:
-            program = program_of(imported, self.outputs, fresh=True)
+            return relax_module(self.nodes, self.inputs, self.constants, self.outputs, guards)
         except Unsupported as why:
             raise BadInput(f"Tunery can't import the program: {why}") from None
-        names = {imported.placeholders.index(node): node.name for node in self.inputs}
-        return relax_module(program, names, {guard: self._broken(guard) for guard in self.guards})
 
     def _broken(self, guard: Any) -> str:
         names = {
@@ -107,11 +105,13 @@ class TorchSource(Source):
 
     @property
     def examples(self) -> dict[int, Array]:
-        return {position: as_array(x) for position, x in enumerate(self.example_inputs) if not x.is_meta}
+        return {at: as_array(x) for at, x in enumerate(self.example_inputs) if not (x.is_meta or is_fake(x))}
 
     def run(self, arguments: Sequence[Any], noise: Noise | None = None) -> list[Array]:
         numbers = {node: number for number, node in enumerate(in_order(self.graph))}
-        given = self.constants | dict(zip(self.inputs, arguments, strict=True))
+        given = self.constants | {
+            x: _as_traced(x, own) for x, own in zip(self.inputs, arguments, strict=True)
+        }
         outputs = [Ref(numbers[x]) if isinstance(x, fx.Node) else x for x in self.outputs]
         eager = Eager(Listing.of(self.graph), outputs, only=[numbers[node] for node in self.nodes])
         return eager.run([given[node] for node in numbers if node.op == "placeholder"], noise)
@@ -123,6 +123,32 @@ class TorchSource(Source):
         needed = (node for node in kept if not inside.issuperset(node.users))
         outputs = [node for node in needed if isinstance(node.meta.get("val"), torch.Tensor)]
         return replace(self, nodes=kept, outputs=outputs)
+
+
+def _as_traced(node: fx.Node, array: Array) -> Any:
+    """With its axes in the order in which the example had them, which the graph's views may count on."""
+    tensor, order = as_tensor(array), fakes.order_of(node.meta["val"])
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
+
+
+def _on_the_cpu(exported: Any) -> Any:
+    """Before it is decomposed, since the device picks an attention's operator."""
+    values = pytree.tree_leaves([node.meta.get("val") for node in exported.graph.nodes])
+    if all(x.is_cpu for x in values if isinstance(x, torch.Tensor)):
+        return exported
+    # The pass changes its program, and all that this shares with the caller's.
+    program = exported.run_decompositions({})
+    program._state_dict, program._constants = dict(program.state_dict), dict(program.constants)
+    program._example_inputs = None
+    for node in program.graph.nodes:
+        node.meta["val"] = pytree.tree_map_only(torch.Tensor, _fake_on_the_cpu, node.meta.get("val"))
+    return move_to_device_pass(program, "cpu")
+
+
+def _fake_on_the_cpu(fake: Any) -> Any:
+    """`to` would start CUDA, which may not be here."""
+    with fake.fake_mode:
+        return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device="cpu")
 
 
 def _composites() -> dict[Any, Any]:

@@ -5,13 +5,13 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from tvm import tirx
 
 import tunery
 from tests.support.models import checked, run
 from tunery_core.arrays import as_array
-from tunery_models import products
-from tunery_models.pytorch import importer
+from tunery_models.pytorch.loops.scalars import call
+from tunery_models.pytorch.loops.values import permuted, pointwise
+from tunery_models.pytorch.operators.table import CONVERTERS
 
 
 class Calling(nn.Module):
@@ -80,6 +80,16 @@ PROGRAMS = {
     ),
     "a scaled sum": lambda: (lambda x, y: torch.sub(x, y, alpha=3), normal(5), normal(5).exp()),
     "branches": lambda: (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), normal(3)),
+    "a pool's places": lambda: (
+        lambda x: functional.max_pool2d(x, 2, return_indices=True)[1],
+        normal(1, 2, 4, 4),
+    ),
+    "a view that only the example's strides allow": lambda: (lambda x: x.T.view(-1) * 2, normal(3, 5).T),
+    "an example with gaps and one that repeats": lambda: (
+        lambda x, y: (x + y).cumsum(0),
+        normal(4, 10)[:, ::2],
+        normal(5).expand(4, 5),
+    ),
     "a write to a copy": lambda: (
         lambda x, y: x.clone().index_put_((y, y), x[0, 0]),
         normal(3, 3),
@@ -167,7 +177,10 @@ def test_a_size_that_the_export_has_ruled_out_raises(function, length, condition
 
 
 def test_a_fault_that_shows_only_on_the_example_inputs_is_caught(monkeypatch):
-    monkeypatch.setattr(importer, "_expm1", lambda x: tirx.exp(x) - 1)
+    def rounded(out, x):
+        return pointwise(lambda element: call("exp", element) - 1, x)
+
+    monkeypatch.setitem(CONVERTERS, "expm1", rounded)
     with pytest.raises(tunery.BadInput, match="first at the operator expm1"):
         checked(exported(torch.expm1, normal(8) * 1e-8))
 
@@ -187,12 +200,12 @@ def test_a_write_to_an_input_or_a_buffer_is_refused_by_name():
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x: functional.dropout(x.exp(), training=True).sin(), "first at the operator native_dropout"),
-        (lambda x: functional.max_pool2d(x, 2, return_indices=True), "first at the operator max_pool2d"),
+        (lambda x: functional.dropout(x.exp(), training=True).sin(), "operator native_dropout.*random"),
+        (lambda x: x.nonzero(), "can't import its operator nonzero"),
         (lambda x: torch.special.digamma(x), "can't import its operator digamma"),
     ],
 )
-def test_an_operator_that_tvm_lacks_or_gets_wrong_is_named(function, cause):
+def test_an_operator_that_cant_be_imported_is_named(function, cause):
     program, state = exported(function, normal(1, 2, 4, 4)), torch.get_rng_state()
     with pytest.raises(tunery.BadInput, match=cause):
         tunery.tune_module(program, "cpu")
@@ -200,8 +213,9 @@ def test_an_operator_that_tvm_lacks_or_gets_wrong_is_named(function, cause):
 
 
 @pytest.mark.thorough
-def test_a_fault_in_a_rewrite_is_named_with_its_layer(monkeypatch):
-    monkeypatch.setattr(products, "_back", lambda place, axes: tuple(place))
+def test_a_fault_in_a_converter_is_named_with_its_layer(monkeypatch):
+    right = CONVERTERS["mm"]
+    monkeypatch.setitem(CONVERTERS, "mm", lambda out, a, b: right(out, permuted(a, [1, 0]), b))
     layers = nn.Sequential(nn.Linear(4, 4), Calling(lambda x: x.T @ x), nn.Tanh())
     with pytest.raises(tunery.BadInput, match=r"operator mm \(mm, in function\.1\).* PyTorch gives"):
         tunery.tune_module(exported(layers, normal(4, 4)), "cpu", inputs={"x": normal(4, 4)})
