@@ -121,7 +121,7 @@ def assert_as_eager(lowered, *arguments, **tolerances):
         want = pytree.tree_leaves([lowered.function(*theirs), theirs])
     got = pytree.tree_leaves([lowered(*ours), ours])
     torch.testing.assert_close(got, want, equal_nan=True, **tolerances)
-    assert _memory_of(got) == _memory_of(want)
+    assert _memory_of(got) == _memory_of(want), (_memory_of(got), _memory_of(want))
 
 
 def _memory_of(results):

@@ -1,4 +1,4 @@
-"""Operators in terms of others: PyTorch's own decompositions, and a few that it lacks or that suit kernels better."""
+"""Operators in terms of others: PyTorch's decompositions, and those that it lacks or that suit kernels."""
 
 import functools
 import math
@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from tunery_models.pytorch.operators.products import per_axis
 
 aten = torch.ops.aten
 Tensor = Any
+# A search compares each key with all elements, if they are at most so many.
+_MOST_COMPARED = 256
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -40,7 +43,7 @@ def _convolution(
     extra: Any,
     groups: int,
 ) -> Tensor:
-    """A transposed one is an ordinary one with channels for each phase of the stride, which are then woven."""
+    """A transposed one is an ordinary one with channels for each phase of the stride, woven together."""
     rank = x.ndim - 2
     strides, margins, gaps, extra = (per_axis(given, rank) for given in (strides, margins, gaps, extra))
     steps = zip(x.shape[2:], weights.shape[2:], strides, gaps, margins, extra, strict=True)
@@ -136,6 +139,113 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *given: Any) -> Tensor:
     return x
 
 
+def _batch_sum(addend: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
+    return aten.addmm(addend, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
+
+
+def _bilinear(x: Tensor, weight: Tensor, y: Tensor, *axes: Any) -> Any:
+    if [list(own) for own in axes[:4]] != [[1, 3], [0], [1, 2], [2, 3]]:
+        return NotImplemented
+    halfway = (x @ weight.transpose(0, 1).flatten(1)).unflatten(1, (weight.shape[0], weight.shape[2]))
+    return (halfway * y[:, None]).sum(2)
+
+
+def _distances(x: Tensor, y: Tensor, order: float, mode: int | None) -> Tensor:
+    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, -1)
+
+
+def _is_short(size: Any) -> bool:
+    return statically_known_true(size <= _MOST_COMPARED)
+
+
+def _is_in(x: Tensor, among: Tensor, assume_unique: bool = False, invert: bool = False) -> Any:
+    if not _is_short(among.numel()):
+        return NotImplemented
+    found = (x.unsqueeze(-1) == among.flatten()).any(-1) if x.ndim else (x.view(1) == among.flatten()).any()
+    return ~found if invert else found
+
+
+def _places_in_order(
+    ordered: Tensor,
+    x: Tensor,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor = None,
+) -> Any:
+    """It counts the elements that come first, so it needs no `sorter`. A NaN comes last."""
+    if not _is_short(ordered.shape[-1]) or ordered.dtype != x.dtype:
+        return NotImplemented
+    rows, keys = ordered if ordered.ndim == 1 else ordered.unsqueeze(-2), x.unsqueeze(-1)
+    is_before = (rows <= keys if right or side == "right" else rows < keys) | (keys != keys)
+    return is_before.sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
+
+
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    places = (mask.flatten().cumsum(0) - 1).clamp(min=0)
+    return torch.where(mask, source.flatten().index_select(0, places).view(x.shape), x)
+
+
+def _scatter_mean(
+    x: Tensor, axis: int, index: Tensor, new: Tensor, how: str, include_self: bool = True
+) -> Any:
+    """The converter takes every other reduction."""
+    if how != "mean":
+        return NotImplemented
+    sums = aten.scatter_reduce(x, axis, index, new, "sum", include_self=include_self)
+    counts = torch.full_like(x, include_self, dtype=torch.int32)
+    counts = counts.scatter_add(axis, index, torch.ones_like(index, dtype=torch.int32)).clamp(min=1)
+    return torch.div(sums, counts, rounding_mode=None if x.is_floating_point() else "floor").to(x.dtype)
+
+
+def _index_reduce(x: Tensor, axis: int, index: Tensor, new: Tensor, how: str, **options: Any) -> Tensor:
+    along = [-1 if own == axis % new.ndim else 1 for own in range(new.ndim)]
+    return aten.scatter_reduce(x, axis, index.long().view(along).expand(new.shape), new, how, **options)
+
+
+def _segments(starts: Tensor, length: Any) -> Tensor:
+    """For each of so many places, the number of the last segment that starts there or earlier."""
+    marks = starts.new_zeros(length + 1).index_add(0, starts, torch.ones_like(starts))
+    return marks[:length].cumsum(0) - 1
+
+
+def _repeated_places(times: Tensor, output_size: Any = None) -> Any:
+    if output_size is None:
+        return NotImplemented
+    ends = times.cumsum(0)
+    return _segments(torch.cat([ends.new_zeros(1), ends]), output_size).to(times.dtype)
+
+
+def _embedding_bag(
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scales_gradients: bool = False,
+    mode: int = 0,
+    is_sparse: bool = False,
+    factors: Tensor = None,
+    has_end: bool = False,
+    padding: int = -1,
+) -> Any:
+    """The modes are the sum, the mean and the maximum. Padding goes to one more bag, which is dropped."""
+    count, bags = offsets.shape[0] - has_end, _segments(offsets, indices.shape[0])
+    if padding >= 0:
+        bags = torch.where(indices == padding, count, bags)
+    rows = _wide(aten.embedding(table, indices))
+    rows = rows if factors is None else rows * factors[:, None]
+    zeros = rows.new_zeros(count + 1, table.shape[1])
+    if mode == 2:
+        joined = _index_reduce(zeros, 0, bags, rows, "amax", include_self=False)
+    else:
+        joined = zeros.index_add(0, bags, rows)
+    if mode == 1:
+        joined = (
+            joined / bags.new_zeros(count + 1).index_add(0, bags, torch.ones_like(bags)).clamp(min=1)[:, None]
+        )
+    return joined[:count].to(table.dtype), None, None, None
+
+
 @functools.cache
 def _table() -> dict[Any, Callable[..., Any]]:
     own = {
@@ -143,6 +253,17 @@ def _table() -> dict[Any, Callable[..., Any]]:
         aten._native_batch_norm_legit_no_training.default: _batch_norm,
         aten._native_multi_head_attention.default: _heads_attention,
         aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+        aten.addbmm.default: _batch_sum,
+        aten._trilinear.default: _bilinear,
+        aten._cdist_forward.default: _distances,
+        aten.isin.Tensor_Tensor: _is_in,
+        aten.searchsorted.Tensor: _places_in_order,
+        aten.masked_scatter.default: _masked_scatter,
+        aten.scatter_reduce.two: _scatter_mean,
+        aten.index_reduce.default: _index_reduce,
+        aten.repeat_interleave.Tensor: _repeated_places,
+        aten._embedding_bag.default: _embedding_bag,
+        aten._embedding_bag_forward_only.default: _embedding_bag,
         aten.dot.default: lambda x, y: aten.mm(x[None], y[:, None])[0, 0],
         aten.mv.default: lambda x, y: aten.mm(x, y[:, None])[:, 0],
     }

@@ -1,5 +1,8 @@
 """What PyTorch's fake tensors say of a value's sizes and memory. Nothing here adds a guard."""
 
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -7,9 +10,22 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import Max
 
-from tunery_core.script.allowlist import DTYPES
+from tunery_core.script.allowlist import DTYPES, MATH
+from tunery_models.pytorch.loops.scalars import Scalar, call, like
 from tunery_models.pytorch.loops.sizes import Shape, Size, strides_of, tidy
 from tunery_models.pytorch.loops.values import Like, Unsupported
+
+# By the name of its class in PyTorch's expressions.
+_OF_REALS: dict[str, Callable[..., Scalar]] = {
+    "ToFloat": lambda x: x,
+    "Add": lambda *terms: functools.reduce(operator.add, terms),
+    "Mul": lambda *factors: functools.reduce(operator.mul, factors),
+    "Max": lambda *operands: functools.reduce(functools.partial(call, "max"), operands),
+    "Min": lambda *operands: functools.reduce(functools.partial(call, "min"), operands),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+    **dict.fromkeys(("Pow", "FloatPow"), functools.partial(call, "pow")),
+    **{f"OpaqueUnaryFn_{name}": functools.partial(call, name) for name in MATH},
+}
 
 
 def size_of(size: Any) -> Size:
@@ -18,6 +34,45 @@ def size_of(size: Any) -> Size:
     if free_unbacked_symbols(size):
         raise Unsupported("data decides one of its sizes")
     return tidy(sympy.sympify(size.node.expr))
+
+
+def number_of(number: Any) -> Any:
+    """A float that follows from sizes becomes a formula. For one that can't be had, it gives the reason."""
+    if isinstance(number, torch.SymFloat):
+        try:
+            return _real(number.node.expr)
+        except Unsupported as why:
+            return why
+    return (
+        Unsupported("it takes a dynamic truth value")
+        if isinstance(number, torch.SymBool)
+        else size_of(number)
+    )
+
+
+def _real(number: sympy.Expr) -> Scalar:
+    if number.is_Number:
+        return like(float(number), "float64")
+    if free_unbacked_symbols(number) or not all(symbol.is_integer for symbol in number.free_symbols):
+        raise Unsupported("it takes a number that is known only as it runs")
+    if function := _OF_REALS.get(type(number).__name__):
+        return function(*map(_real, number.args))
+    if not number.is_integer:
+        raise Unsupported(f"it takes the number {number}")
+    return like(tidy(number), "float64")
+
+
+def may_be_equal(first: Shape, second: Shape) -> bool:
+    """Equal sizes may be spelled differently."""
+    pairs = zip(first, second, strict=False)
+    differs = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+    return len(first) == len(second) and not differs
+
+
+def spelling(fake: Any) -> list[Any]:
+    """Of the sizes in a tensor or a number, as PyTorch has them now."""
+    sizes = fake.shape if isinstance(fake, torch.Tensor) else [fake]
+    return [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
 
 
 def guess(size: Any) -> int:

@@ -6,33 +6,41 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tunery_core.arrays import as_array
-from tunery_core.ir import itemsize
 from tunery_models.bands import band_in
 from tunery_models.lowering import last_line
 from tunery_models.pytorch import fakes
+from tunery_models.pytorch.decomposing import METADATA_CHECK, Decomposing
 from tunery_models.pytorch.decompositions import decomposition_of
-from tunery_models.pytorch.listing import Call, Ref, in_order, label, mapped, operator_of
-from tunery_models.pytorch.loops.values import Kind, Like, Unsupported, Value, broadcast, copy, full
+from tunery_models.pytorch.listing import Ref, in_order, label, mapped, operator_of
+from tunery_models.pytorch.loops.sizes import tidy
+from tunery_models.pytorch.loops.values import (
+    Kind,
+    Like,
+    Unsupported,
+    Value,
+    broadcast,
+    copy,
+    full,
+    next_number,
+)
 from tunery_models.pytorch.operators import converter_of
 from tunery_models.pytorch.operators.attention import FUSED
 from tunery_models.pytorch.operators.creation import band
+from tunery_models.pytorch.recipes import Recipes
 
 aten = torch.ops.aten
-# What follows from weights is held beside them, if it is no larger than they are, or than this.
-_MOST_FOLDED_BYTES = 2**24
 _MOST_DEPTH = 12
-_DROPPED = (aten._assert_tensor_metadata.default,)
+# Their schemas don't say so.
+_HIDDEN_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
+_BY_ADDRESS = (aten.as_strided.default, aten.as_strided_scatter.default)
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int)
 
 
 def is_view(target: Any) -> bool:
-    return isinstance(target, torch._ops.OpOverload) and (
-        target.is_view or target is aten._unsafe_view.default
-    )
+    return isinstance(target, torch._ops.OpOverload) and (target.is_view or target in _HIDDEN_VIEWS)
 
 
 class Importer:
@@ -48,28 +56,35 @@ class Importer:
         self._module, self._device, self._fixed = module, device, fixed or {}
         # An exported program's inputs come without strides, wherever its examples lay.
         self._is_exported = fixed is not None
+        self._folds = device.type == "cpu"
         nodes = in_order(module)
         self.placeholders = [node for node in nodes if node.op == "placeholder"]
+        _equate_lengths(nodes)
+        # A decomposition may fix a size, or equate two. The values before it would spell those the old way.
+        sizes = None
+        while sizes != (sizes := [fakes.spelling(node.meta.get("val")) for node in self.placeholders]):
+            self._import(nodes, weights)
+
+    def _import(self, nodes: Sequence[fx.Node], weights: Collection[int]) -> None:
         self.values: dict[fx.Node, Any] = {}
         # By the position of each input that is a tensor, its elements without those that it repeats.
         self.inputs: dict[int, Value] = {}
         self.writes: dict[int, Value] = {}
         # Why each operator that stays in PyTorch does, by its label.
         self.failures: dict[str, str] = {}
-        self.recipes: list[Call] = []
-        self._of_weights: set[Ref] = set(map(Ref, weights))
+        self.recipes = Recipes(len(self.placeholders), weights)
         self._known: dict[Any, Any] = {}
         self._origin, self._depth = "", 0
-        self._folds = device.type == "cpu"
         written = {node.args[0] for node in nodes if node.target is aten.copy_.default}
-        _equate_lengths(nodes)
         for position, node in enumerate(nodes):
             self._origin = label(node)
             try:
-                is_weight = position in weights and node not in written
-                self.values[node] = (
-                    self._input(node, position, is_weight) if node.op == "placeholder" else self._node(node)
-                )
+                if node.op == "placeholder":
+                    self.values[node] = self._input(
+                        node, position, position in weights and node not in written
+                    )
+                else:
+                    self.values[node] = self._node(node)
             except Unsupported as why:
                 if node.op == "call_function":
                     self.failures[label(node)] = str(why)
@@ -78,13 +93,12 @@ class Importer:
     def _unknown(self, fake: Any) -> Any:
         """A result of PyTorch's own, so that the operators after it can be tried."""
         try:
-            return (
-                Value(Kind.GIVEN, *vars(self._like(fake)).values())
-                if isinstance(fake, torch.Tensor)
-                else None
-            )
+            if not isinstance(fake, torch.Tensor):
+                return fakes.number_of(fake)
+            like = self._like(fake)
         except Unsupported as why:
             return why
+        return Value(Kind.GIVEN, like.shape, like.dtype)
 
     def _like(self, fake: Any) -> Like:
         if fake.device != self._device and not self._is_exported:
@@ -93,92 +107,71 @@ class Importer:
 
     def _input(self, node: fx.Node, position: int, is_weight: bool) -> Any:
         if node in self._fixed:
-            return self.constant(self._fixed[node])
+            return self._constant(self._fixed[node])
         if not isinstance(fake := node.meta.get("val"), torch.Tensor):
-            return self._number(fake)
+            return fakes.number_of(fake)
         like = self._like(fake)
         if self._is_exported:
             return self.inputs.setdefault(position, Value(Kind.GIVEN, like.shape, like.dtype))
-        shape = tuple(
-            1 if step == 0 and n != 0 else n for n, step in zip(like.shape, fakes.strides(fake), strict=True)
-        )
-        self.inputs[position] = Value(Kind.GIVEN, shape, like.dtype, order=fakes.order_of(fake))
-        whole = broadcast(self.inputs[position], like.shape)
-        whole.recipe = Ref(position) if is_weight and self._folds and whole is self.inputs[position] else None
-        return whole
+        axes = zip(like.shape, fakes.strides(fake), strict=True)
+        shape = tuple(1 if step == 0 and n != 0 else n for n, step in axes)
+        own = self.inputs[position] = Value(Kind.GIVEN, shape, like.dtype, order=fakes.order_of(fake))
+        if is_weight and self._folds and shape == like.shape:
+            own.recipe = Ref(position)
+        return broadcast(own, like.shape)
 
-    def _number(self, fake: Any) -> Any:
-        if isinstance(fake, torch.SymFloat | torch.SymBool):
-            return Unsupported("it takes a number that is known only as it runs")
-        return fakes.size_of(fake)
-
-    def constant(self, tensor: Any) -> Any:
+    def _constant(self, tensor: Any) -> Any:
         if not isinstance(tensor, torch.Tensor):
-            return (
-                tensor if isinstance(tensor, int | float | str | None) else Unsupported("it takes a function")
-            )
+            is_plain = isinstance(tensor, int | float | str | None)
+            return tensor if is_plain else Unsupported("it takes a function")
         like = fakes.like_of(tensor) if tensor.ndim == 0 else self._like(tensor)
-        # A mask is arithmetic on indices. A weight stays data whatever it holds, so that models share kernels.
+        # A mask is arithmetic on indices. A weight stays data whatever it holds, so models share kernels.
         may_be_mask = tensor.ndim != 1 and not isinstance(tensor, torch.nn.Parameter)
-        with torch.utils._python_dispatch._disable_current_modes():
+        with _disable_current_modes():
             found = band_in(as_array(tensor)) if may_be_mask and not tensor.is_meta else None
-        value = Value(Kind.GIVEN, like.shape, like.dtype, order=fakes.order_of(tensor))
+            recipe = self.recipes.of_constant(tensor.detach(), is_data=not found)
         if found:
             value = band(like, found.inside, found.outside, found.first, found.stop)
-        value.recipe = self._recorded(Call(None, (tensor.detach(),), {}))
-        self._of_weights.update([value.recipe] * (value.kind is Kind.GIVEN))
+        else:
+            value = Value(Kind.GIVEN, like.shape, like.dtype, order=fakes.order_of(tensor))
+        value.recipe = recipe
         return value
-
-    def _recorded(self, call: Call) -> Ref:
-        self.recipes.append(call)
-        return Ref(len(self.placeholders) + len(self.recipes) - 1)
 
     def _node(self, node: fx.Node) -> Any:
         if node.op == "get_attr":
-            return self.constant(operator.attrgetter(str(node.target))(self._module))
+            return self._constant(operator.attrgetter(str(node.target))(self._module))
         fake = node.meta.get("val")
-        if node.target in _DROPPED:
+        if node.target is METADATA_CHECK:
             return None
-        if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool | int) and "scalar" not in str(
-            node.target
-        ):
-            return self._number(fake)
+        if isinstance(fake, _NUMBERS) and "scalar" not in str(node.target):
+            return fakes.number_of(fake)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             if args[0][args[1]] is None and node.users and fake is not None:
                 self.failures.setdefault(label(node.args[0]), f"its result {args[1]} is needed")
             return args[0][args[1]] or mapped(fake, self._unknown)
-        if node.target is aten.copy_.default and node.args[0] in self.placeholders and _are_tensors(args[:2]):
-            new = self.applied(aten.copy.default, args, {}, fake, None)
+        is_write = node.target is aten.copy_.default and node.args[0] in self.placeholders
+        if is_write and all(isinstance(x, Value) for x in args[:2]):
+            new = self._applied(aten.copy.default, args, {}, fake, None)
             self.writes[self.placeholders.index(node.args[0])] = new
             return new
         given = fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
-        return self.applied(node.target, args, kwargs, fake, given)
+        return self._applied(node.target, args, kwargs, fake, given)
 
-    def applied(self, target: Any, args: Any, kwargs: Any, fake: Any, given: Any) -> Any:
+    def _applied(self, target: Any, args: Any, kwargs: Any, fake: Any, given: Any) -> Any:
         """`fake` is PyTorch's idea of the result, and `given` that of the arguments."""
-        if not isinstance(target, torch._ops.OpOverload) or target.namespace not in ("aten", "prims"):
-            raise Unsupported("it is none of PyTorch's own operators")
-        if target._schema.is_mutable:
-            raise Unsupported("it writes to its operand")
-        if torch.Tag.nondeterministic_seeded in target.tags and operator_of(target) not in FUSED:
-            raise Unsupported("it draws random numbers")
-        leaves: list[Any] = []
-        mapped((args, kwargs), leaves.append)
-        if why := next((x for x in leaves if isinstance(x, Unsupported)), None):
-            raise Unsupported(str(why))
+        _refuse_effects(target)
+        spelled = mapped((args, kwargs), _spelled)
         likes = mapped(fake, lambda x: self._like(x) if isinstance(x, torch.Tensor) else None)
         if likes is None:
             raise Unsupported("its result is no tensor")
-        key = (
-            target,
-            repr(mapped((args, kwargs), lambda x: ("value", x.number) if isinstance(x, Value) else x)),
-        )
-        if key not in self._known:
-            recipe = self._recipe(target, args, kwargs, leaves, likes)
-            first = Value(Kind.GIVEN, (), "").number
-            lowered = None
-            if not recipe or is_view(target) or recipe not in self._of_weights:
+        if (key := (target, repr(spelled))) not in self._known:
+            results = [x for x in (likes if isinstance(likes, list | tuple) else [likes]) if x]
+            recipe = (
+                self.recipes.of_call(target, args, kwargs, results, is_view(target)) if self._folds else None
+            )
+            first, lowered = next_number(), None
+            if is_view(target) or not self.recipes.needs_data(recipe):
                 try:
                     lowered = self._lowered(target, args, kwargs, likes, given)
                 except Unsupported:
@@ -187,44 +180,27 @@ class Importer:
             self._known[key] = self._results(target, lowered, fake, recipe, first)
         return self._known[key]
 
-    def _recipe(self, target: Any, args: Any, kwargs: Any, leaves: Sequence[Any], likes: Any) -> Ref | None:
-        tensors = [x for x in leaves if isinstance(x, Value)]
-        if (
-            not self._folds
-            or any(x.recipe is None for x in tensors)
-            or any(hasattr(x, "free_symbols") for x in leaves)
-        ):
-            return None
-        results = [x for x in (likes if isinstance(likes, list | tuple) else [likes]) if x]
-        if not all(isinstance(n, int) for x in (*results, *tensors) for n in x.shape):
-            return None
-        if not is_view(target) and _bytes(results) > max(_bytes(tensors), _MOST_FOLDED_BYTES):
-            return None
-        recipe = self._recorded(
-            Call.of(target, *mapped((args, kwargs), lambda x: x.recipe if isinstance(x, Value) else x))
-        )
-        self._of_weights.update([recipe] * any(x.recipe in self._of_weights for x in tensors))
-        return recipe
-
     def _results(self, target: Any, lowered: Any, fake: Any, recipe: Ref | None, first: int) -> Any:
-        """`first` is a number below those of the values that are the operator's own."""
+        """Only the operator's own values are changed, which are those with numbers above `first`."""
         if isinstance(fake, list | tuple):
-            parts = []
-            for at, own in enumerate(fake):
-                part = recipe and self._recorded(Call(operator.getitem, (recipe, at), {}))
-                self._of_weights.update([part] if part and recipe in self._of_weights else [])
-                parts.append(self._results(target, lowered[at] if lowered else None, own, part, first))
-            return parts
-        if not isinstance(fake, torch.Tensor) or (lowered is None and not recipe):
+            return [
+                self._results(
+                    target, lowered and lowered[at], own, recipe and self.recipes.of_part(recipe, at), first
+                )
+                for at, own in enumerate(fake)
+            ]
+        if not isinstance(fake, torch.Tensor):
             return None
         like, order = fakes.like_of(fake), fakes.order_of(fake)
-        if recipe and not (lowered and lowered.transparent) and not (lowered and is_view(target)):
+        if recipe and not (lowered and (lowered.transparent or is_view(target))):
             return Value(Kind.GIVEN, like.shape, like.dtype, order=order, recipe=recipe, origin=self._origin)
-        if lowered.dtype != like.dtype or lowered.rank != len(like.shape):
-            raise Unsupported("its decomposition gives another type")
-        if lowered.size == 0:
+        if 0 in like.shape:
             lowered = full(like.shape, like.dtype, 0)
-        if lowered.number < first and is_view(target):
+        if lowered is None:
+            return None
+        if lowered.dtype != like.dtype or not fakes.may_be_equal(lowered.shape, like.shape):
+            raise Unsupported("its decomposition gives another type")
+        if is_view(target) and (lowered.number < first or lowered.kind is Kind.GIVEN):
             return lowered
         if not is_view(target):
             is_own = lowered.number > first and lowered.kind not in (Kind.VIEW, Kind.GIVEN)
@@ -242,10 +218,12 @@ class Importer:
                 self._name(operand, first)
 
     def _lowered(self, target: Any, args: Any, kwargs: Any, likes: Any, given: Any) -> Any:
-        why: Exception = Unsupported("there is neither a converter nor a decomposition for it")
+        why = Unsupported(f"Tunery has no formula for {operator_of(target)}")
         if converter := converter_of(target):
             try:
                 positional, named = _arguments(target, args, kwargs)
+                if target in _BY_ADDRESS:
+                    positional[-1], named["order"] = self._addresses(given[0][0], positional[-1])
                 return converter(likes, *positional, **named)
             except Unsupported as own:
                 why = own
@@ -255,7 +233,7 @@ class Importer:
             raise why
         self._depth += 1
         try:
-            return _Decomposing(self, (args, kwargs), given).results(decomposition)
+            return Decomposing(self._applied, self._constant).results(decomposition, (args, kwargs), given)
         except Unsupported:
             if converter:
                 raise why from None
@@ -265,55 +243,32 @@ class Importer:
         finally:
             self._depth -= 1
 
+    def _addresses(self, fake: Any, offset: Any) -> tuple[Any, tuple[int, ...]]:
+        """An offset into a tensor's storage as one into the tensor, and the order of that one's axes."""
+        order = fakes.order_of(fake)
+        if not fakes.is_dense(fakes.like_of(fake).shape, fakes.strides(fake), order):
+            raise Unsupported("it may reach the gaps in its operand")
+        given = (node.meta.get("val") for node in self.placeholders)
+        is_input = any(isinstance(x, torch.Tensor) and torch._C._is_alias_of(x, fake) for x in given)
+        if is_input and offset is not None:
+            raise Unsupported("its result depends on where an input lies in its storage")
+        return 0 if offset is None else tidy(offset - fakes.size_of(fake.storage_offset())), order
 
-class _Decomposing(TorchDispatchMode):  # type: ignore[misc]
-    """Runs a decomposition on fake tensors, and imports each operator that it calls."""
 
-    def __init__(self, importer: Importer, values: Any, given: Any) -> None:
-        super().__init__()
-        self._importer, self._given = importer, given
-        # With each tensor, so that its `id` stays its own.
-        self._values: dict[int, tuple[Any, Any]] = {}
-        self._bind(given, values)
+def _refuse_effects(target: Any) -> None:
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace not in ("aten", "prims"):
+        raise Unsupported("it is none of PyTorch's own operators")
+    if target._schema.is_mutable:
+        raise Unsupported("it writes to its operand")
+    if torch.Tag.nondeterministic_seeded in target.tags and operator_of(target) not in FUSED:
+        raise Unsupported("it draws random numbers")
 
-    def results(self, decomposition: Any) -> Any:
-        with (
-            detect_fake_mode(self._given) or torch._subclasses.FakeTensorMode(),
-            enable_python_dispatcher(),
-            self,
-        ):
-            results = decomposition(*self._given[0], **self._given[1])
-        if results is NotImplemented:
-            raise Unsupported("its decomposition doesn't take these arguments")
-        return mapped(results, self._value)
 
-    def _bind(self, fake: Any, value: Any) -> None:
-        if isinstance(fake, torch.Tensor):
-            self._values[id(fake)] = fake, value
-        elif isinstance(fake, list | tuple | dict):
-            for at in fake if isinstance(fake, dict) else range(len(fake)):
-                self._bind(fake[at], value[at])
-
-    def _value(self, fake: Any) -> Any:
-        if not isinstance(fake, torch.Tensor):
-            return (
-                Unsupported("it takes a dynamic float")
-                if isinstance(fake, torch.SymFloat)
-                else fakes.size_of(fake)
-            )
-        if id(fake) in self._values:
-            return self._values[id(fake)][1] or Unsupported("it needs a result that only PyTorch gives")
-        if isinstance(fake, torch._subclasses.FakeTensor):
-            raise Unsupported("its decomposition makes a tensor out of sight")
-        return self._importer.constant(fake)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = args, kwargs or {}
-        result = func(*args, **given[1])
-        is_question = func.namespace == "prim" or operator_of(func).startswith(("sym_", "is_"))
-        if not is_question and func not in _DROPPED:
-            self._bind(result, self._importer.applied(func, *mapped(given, self._value), result, given))
-        return result
+def _spelled(argument: Any) -> Any:
+    """So that calls with the same arguments have the same `repr`."""
+    if isinstance(argument, Unsupported):
+        raise Unsupported(str(argument))
+    return ("value", argument.number) if isinstance(argument, Value) else argument
 
 
 def _arguments(target: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -330,11 +285,3 @@ def _equate_lengths(nodes: Sequence[fx.Node]) -> None:
             keys, values = (x.meta["val"].shape[-2] for x in node.args[1:3])
             if torch._guards.TracingContext.try_get():
                 torch._check(keys == values)
-
-
-def _are_tensors(values: Sequence[Any]) -> bool:
-    return all(isinstance(x, Value) for x in values)
-
-
-def _bytes(tensors: Sequence[Like | Value]) -> int:
-    return sum(int(torch.Size(x.shape).numel()) * itemsize(x.dtype) for x in tensors)

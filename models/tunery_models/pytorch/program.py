@@ -71,7 +71,7 @@ class Step:
 @dataclass(frozen=True, eq=False)
 class Program:
     inputs: tuple[Input | None, ...]
-    # For each of PyTorch's symbols: an input's position, and the axis whose size it is, unless the input is a number.
+    # For each of PyTorch's symbols: an input's position and, unless that is a number, one of its axes.
     symbols: Mapping[Any, tuple[int, int | None]]
     # For each of them, its value when the graph was traced, and the least and the greatest that it may have.
     ranges: Mapping[Any, tuple[int, float, float]]

@@ -175,7 +175,9 @@ def _without_last_copy(nests: list[Nest]) -> list[Nest]:
         return nests
     before, last = nests[-2:]
     source = last.formula.parts[0] if last.formula.form == "{}" else None
-    if not isinstance(source, Access) or source.value is not before.value or last.value.extents:
+    if not isinstance(source, Access) or source.value is not before.value:
+        return nests
+    if last.value.extents or last.value.target:
         return nests
     axes = [index.axis for index in source.indices]
     if len(axes) != len(last.axes) or set(axes) != set(last.axes):

@@ -1,16 +1,21 @@
 """The formula for one element, as a tree of pieces of TVMScript."""
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import sympy
 
 from tunery_core.halves import HALVES
 from tunery_core.ir import is_float, numpy_dtype
 from tunery_models.pytorch.loops.indices import Axis, Datum, Index, Part
 from tunery_models.pytorch.loops.sizes import Size, at_least
+
+_FOLDED = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv}
+_ADD, _SUB, _MUL = (f"T.{node}({{}}, {{}})" for node in ("Add", "Sub", "Mul"))
 
 
 @dataclass(eq=False)
@@ -36,7 +41,7 @@ class Scalar:
         """As PyTorch converts."""
         if dtype == self.dtype:
             return self
-        if self.number is not None and math.isfinite(self.number):
+        if self.number is not None and (is_float(dtype) or math.isfinite(self.number)):
             return number(self.number, dtype)
         if dtype == "bool":
             return self.widened().differs(0)
@@ -50,9 +55,11 @@ class Scalar:
         return self.to(wide(self.dtype))
 
     def _with(self, node: str, other: Any, dtype: str | None = None, turned: bool = False) -> "Scalar":
-        """By the node's name, since TVM's operators would fold `x * 0` and refuse `x / 0`."""
-        parts = (self, like(other, self.dtype))
-        return Scalar(f"T.{node}({{}}, {{}})", dtype or self.dtype, parts[::-1] if turned else parts)
+        """By the node's name, since TVM's operators would fold what has the type of an index."""
+        first, second = (self, like(other, self.dtype))[:: -1 if turned else 1]
+        if node in _FOLDED and is_float(self.dtype) and (respelled := _respelled(node, first, second)):
+            return respelled
+        return Scalar(f"T.{node}({{}}, {{}})", dtype or self.dtype, (first, second))
 
     def __add__(self, other: Any) -> "Scalar":
         return self._with("Or" if self.dtype == "bool" else "Add", other)
@@ -117,6 +124,67 @@ class Scalar:
         return Scalar("T.isnan({})", "bool", (self,)) if is_float(self.dtype) else number(False, "bool")
 
 
+def _respelled(node: str, first: Scalar, second: Scalar) -> Scalar | None:
+    """TVM takes floats for real numbers: it drops `x * 0`, cancels terms, and refuses `x / 0`."""
+    if first.number is not None and second.number is not None:
+        with np.errstate(all="ignore"):
+            return number(float(_FOLDED[node](np.float64(first.number), second.number)), first.dtype)
+    if node == "Div" and second.number == 0:
+        return first * math.copysign(math.inf, second.number)
+    if node == "Mul" and 0 in (first.number, second.number):
+        return call("fma", first, second, -0.0)
+    if node in ("Add", "Sub"):
+        sign = 1 if node == "Add" else -1
+        if not set(_terms(first, 1)).isdisjoint(_terms(second, -sign)):
+            return call("fma", second, sign, first)
+    return None
+
+
+def _terms(x: Scalar, sign: float) -> Iterator[tuple[Hashable, float]]:
+    """Those of a sum, each with its sign and without its constant factor. All constants are alike."""
+    parts = [part for part in x.parts if isinstance(part, Scalar)]
+    if x.form in (_ADD, _SUB):
+        yield from _terms(parts[0], sign)
+        yield from _terms(parts[1], sign if x.form == _ADD else -sign)
+    elif x.form == _MUL and parts[1].number is not None:
+        yield from _terms(parts[0], math.copysign(1, sign * parts[1].number))
+    elif x.number is None:
+        yield _spelling(x), sign
+    elif x.number:
+        yield None, math.copysign(1, sign * x.number)
+
+
+def _spelling(x: Scalar | Index | Access) -> Hashable:
+    if isinstance(x, Scalar):
+        return (x.form, *map(_spelling, x.parts))
+    if isinstance(x, Access):
+        return (x.value, *map(_spelling, x.indices))
+    return x.offset, *((_spelling(a.scalar) if isinstance(a, Datum) else a, n) for a, n in x.terms)
+
+
+def wrapped(x: Scalar) -> Scalar:
+    """For a division. TVM assumes that signed products don't overflow, as those in a hash do."""
+    parts = [part for part in x.parts if isinstance(part, Scalar)]
+    if x.dtype not in ("int32", "int64") or not any(isinstance(part, Access) for part in walk(x)):
+        return x
+    if x.form.startswith("T.Cast") and parts:
+        return wrapped(parts[0]).to(x.dtype)
+
+    def multiplies(own: Any) -> bool:
+        return bool(own.form == _MUL or (own.form in (_ADD, _SUB) and any(map(multiplies, own.parts))))
+
+    def unsigned(own: Any) -> Scalar:
+        if own.form in (_ADD, _SUB, _MUL):
+            return Scalar(own.form, f"u{x.dtype}", tuple(map(unsigned, own.parts)))
+        return reinterpreted(own, f"u{x.dtype}")
+
+    return reinterpreted(unsigned(x), x.dtype) if multiplies(x) else x
+
+
+def reinterpreted(x: Scalar, dtype: str) -> Scalar:
+    return Scalar(f'T.reinterpret("{dtype}", {{}})', dtype, (x,))
+
+
 def wide(dtype: str) -> str:
     """What arithmetic on it is done in."""
     return "float32" if dtype in HALVES else dtype
@@ -133,8 +201,12 @@ def number(value: float | int | bool, dtype: str) -> Scalar:
 def like(value: Any, dtype: str) -> Scalar:
     """Of a scalar, a number or a size."""
     if isinstance(value, Scalar):
-        return value
-    return number(value, dtype) if isinstance(value, int | float) else position(Index((), value)).to(dtype)
+        return value.to(dtype)
+    if isinstance(value, sympy.Expr):
+        return position(Index((), value)).to(dtype)
+    if not isinstance(value, int | float):
+        raise TypeError(f"{type(value).__name__} is no real number")
+    return number(value, dtype)
 
 
 def position(index: Index, dtype: str = "int64") -> Scalar:
@@ -149,8 +221,12 @@ def call(function: str, *operands: Any) -> Scalar:
     dtype = next(x.dtype for x in operands if isinstance(x, Scalar))
     if dtype == "bool" and function in ("max", "min"):
         function = "Or" if function == "max" else "And"
+    parts = tuple(like(x, dtype) for x in operands)
+    numbers = [x.number for x in parts if x.number is not None and math.isfinite(x.number)]
+    if function in ("max", "min") and len(numbers) == len(parts):
+        return number(max(numbers) if function == "max" else min(numbers), dtype)
     form = f"T.{function}({', '.join(['{}'] * len(operands))})"
-    return Scalar(form, dtype, tuple(like(x, dtype) for x in operands))
+    return Scalar(form, dtype, parts)
 
 
 def select(condition: Scalar, chosen: Any, other: Any, function: str = "Select") -> Scalar:
@@ -185,7 +261,7 @@ def between(start: Size, index: Index, stop: Size) -> Scalar:
 
 
 def walk(root: Scalar | Index | Access) -> Iterator[Scalar | Index | Access | Axis]:
-    """Every occurrence of everything under it. An `Axis` is given only where it is no access's whole index."""
+    """Every occurrence of everything under it, but for an `Axis` that is an access's whole index."""
     yield root
     if isinstance(root, Scalar):
         for part in root.parts:

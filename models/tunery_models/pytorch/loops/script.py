@@ -1,5 +1,6 @@
 """Prints a kernel's nests as TVMScript. Kernels that are alike get the very same text."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -139,10 +140,10 @@ class _Printer:
         if not unknown and known.is_polynomial() and not known.atoms(sympy.Function):
             return tidy(known)
         own = self._symbols[size] = sympy.Symbol(f"n{len(self._symbols)}", integer=True)
-        for part in (*unknown, *known.atoms(sympy.Function)):
-            rest = sympy.expand(known - part)
+        for part, sign in itertools.product(sorted(unknown | known.atoms(sympy.Function), key=str), (1, -1)):
+            rest = sympy.expand(known - sign * part)
             if not rest.atoms(sympy.Function) and rest.free_symbols.isdisjoint(unknown):
-                self._solved[part] = own - rest
+                self._solved[part] = sign * (own - rest)
         return own
 
 

@@ -22,8 +22,13 @@ Element = Callable[[Read, Place], Scalar]
 # A formula that reads no memory is worked out wherever it is needed, if it has at most so many parts.
 _FREE_PARTS = 48
 _PLAIN = ("T.Cast", "T.Add", "T.Sub", "T.Mul", "T.Select", "T.if_then_else", "T.min", "T.max", "T.Not")
-_PLAIN += ("T.And", "T.Or", "T.LT", "T.LE", "T.EQ", "T.NE", "(", "{}")
+_PLAIN += ("T.And", "T.Or", "T.LT", "T.LE", "T.EQ", "T.NE", "T.fma", "(", "{}")
 _NUMBERS = itertools.count()
+
+
+def next_number() -> int:
+    """It is above those of all values so far."""
+    return next(_NUMBERS)
 
 
 class Unsupported(Exception):
@@ -100,7 +105,7 @@ class Value:
     recipe: Any = None
     # The operator that it belongs to.
     origin: Any = None
-    number: int = field(default_factory=lambda: next(_NUMBERS), init=False)
+    number: int = field(default_factory=next_number, init=False)
 
     @property
     def rank(self) -> int:
@@ -126,7 +131,8 @@ def computed(shape: Sequence[Size], dtype: str, operands: Sequence[Value], eleme
 
 
 def full(shape: Sequence[Size], dtype: str, fill: Any) -> Value:
-    value = computed(shape, dtype, (), lambda read, place: like(fill, dtype))
+    element = like(fill, dtype)
+    value = computed(shape, dtype, (), lambda read, place: element)
     value.parts = 1
     return value
 
@@ -149,7 +155,10 @@ def copy(x: Value, order: tuple[int, ...] | None = None) -> Value:
 
 
 def stored(x: Value) -> Value:
-    """So that an index from data is checked against the very axis that it is for."""
+    """So that an index from data is checked against the very axis that it is for.
+
+    Where `x` can have memory itself it is marked, and its other readers then load it too.
+    """
     if x.kind in (Kind.GIVEN, Kind.UPDATE, Kind.ROUTINE):
         return x
     if x.recipe is not None:
@@ -217,10 +226,17 @@ def pointwise(function: Callable[..., Scalar], *operands: Value) -> Value:
     shapes = [(1,) * (rank - x.rank) + x.shape for x in operands]
     shape = [next((n for n in extents if n != 1), 1) for extents in zip(*shapes, strict=True)]
     whole = [broadcast(x, shape) for x in operands]
-    probes = [Scalar("{}", x.dtype) for x in whole]
+    probes = [Scalar(f"operand {at}", x.dtype) for at, x in enumerate(whole)]
     parts = list(walk(formula := function(*probes)))
     read = [x for x, probe in zip(whole, probes, strict=True) for part in parts if part is probe]
-    value = computed(shape, formula.dtype, read, lambda read, at: function(*(read(x, at) for x in whole)))
+
+    def element(reader: Read, place: Place) -> Scalar:
+        """An operand that the formula drops is no operand of the value, and can't be read."""
+        return function(
+            *(reader(x, place) if x in read else own for x, own in zip(whole, probes, strict=True))
+        )
+
+    value = computed(shape, formula.dtype, read, element)
     steps = [part for part in parts if isinstance(part, Scalar) and part.parts]
     if not all(step.form.startswith(_PLAIN) for step in steps):
         value.parts, value.transparent = None, False
@@ -243,9 +259,16 @@ def padded(x: Value, before: Sequence[Size], shape: Sequence[Size], fill: Any) -
     """`x` lies at `before` in a tensor of `shape`."""
 
     def element(read: Read, place: Place) -> Scalar:
+        own = [index - n for index, n in zip(place, before, strict=True)]
         changed = [at for at in range(x.rank) if before[at] != 0 or shape[at] != x.shape[at]]
-        inside = all_of(*(between(before[at], place[at], before[at] + x.shape[at]) for at in changed))
-        return guarded(inside, read(x, [index - n for index, n in zip(place, before, strict=True)]), fill)
+        # With a dynamic margin, bounds can be proved only of the very index that is tested.
+        tests = (
+            between(before[at], place[at], before[at] + x.shape[at])
+            if isinstance(before[at], int)
+            else between(0, own[at], x.shape[at])
+            for at in changed
+        )
+        return guarded(all_of(*tests), read(x, own), fill)
 
     if x.size == 0:
         return full(shape, x.dtype, fill)
@@ -281,12 +304,10 @@ def reduced(reducer: str, x: Value, axes: Sequence[int]) -> Value:
 def identity(reducer: str, dtype: str) -> Scalar:
     if reducer in ("sum", "prod"):
         return number(int(reducer == "prod"), dtype)
-    if is_float(dtype) or dtype == "bool":
-        return (
-            number(reducer == "min", dtype)
-            if dtype == "bool"
-            else number(np.inf * (1 if reducer == "min" else -1), dtype)
-        )
+    if dtype == "bool":
+        return number(reducer == "min", dtype)
+    if is_float(dtype):
+        return number(np.inf if reducer == "min" else -np.inf, dtype)
     limits = ml_dtypes.iinfo(numpy_dtype(dtype))
     return number(int(limits.max if reducer == "min" else limits.min), dtype)
 

@@ -1,4 +1,4 @@
-"""Elementwise operators. As in PyTorch, operands take one dtype, and 16-bit floats are widened for the work."""
+"""Elementwise operators. As in PyTorch, operands take one dtype, and 16-bit floats are widened."""
 
 import functools
 import math
@@ -9,8 +9,17 @@ from typing import Any
 import torch
 
 from tunery_core.ir import is_float
-from tunery_models.pytorch.loops.scalars import Scalar, call, like, select, wide
-from tunery_models.pytorch.loops.values import Like, Unsupported, Value, broadcast, cast, full, pointwise
+from tunery_models.pytorch.loops.scalars import Scalar, call, like, select, wide, wrapped
+from tunery_models.pytorch.loops.values import (
+    Like,
+    Unsupported,
+    Value,
+    broadcast,
+    cast,
+    full,
+    pointwise,
+    reshaped,
+)
 from tunery_models.pytorch.operators.table import converts
 
 Formula = Callable[..., Scalar]
@@ -22,18 +31,14 @@ def applied(formula: Formula, dtype: str, out: Like, *operands: Any) -> Value:
     """Of tensors, numbers and sizes, which all become `dtype`."""
     # PyTorch doesn't round a number to 16 bits, unless it compares with it.
     own = dtype if out.dtype == "bool" else wide(dtype)
-    tensors = [x if isinstance(x, Value) else full((), own, x) for x in operands]
+    tensors = [x for x in operands if isinstance(x, Value)]
+    numbers = [None if isinstance(x, Value) else like(x, own) for x in operands]
 
     def element(*scalars: Scalar) -> Scalar:
-        pairs = zip(scalars, operands, strict=True)
-        return formula(
-            *(
-                x.to(dtype).widened() if isinstance(given, Value) else like(given, own).widened()
-                for x, given in pairs
-            )
-        ).to(out.dtype)
+        loaded = (x.to(dtype) for x in scalars)
+        return formula(*((x or next(loaded)).widened() for x in numbers)).to(out.dtype)
 
-    return broadcast(pointwise(element, *tensors), out.shape)
+    return broadcast(pointwise(element, *tensors or [full((), own, 0)]), out.shape)
 
 
 def _elementwise(names: str, formula: Formula) -> None:
@@ -54,7 +59,7 @@ def _common_dtype(*operands: Any) -> str:
     def stand_in(x: Any) -> Any:
         if isinstance(x, Value):
             return torch.empty([0] * min(x.rank, 1), dtype=getattr(torch, x.dtype), device="meta")
-        return x if isinstance(x, int | float) else 0
+        return x if isinstance(x, int | float) else 0.0 if isinstance(x, Scalar) else 0
 
     with torch.utils._python_dispatch._disable_current_modes():
         return str(torch.result_type(*map(stand_in, operands))).removeprefix("torch.")
@@ -92,6 +97,8 @@ def power(x: Scalar, exponent: Scalar) -> Scalar:
         product = functools.reduce(operator.mul, [x] * abs(int(n))) if n else like(1, x.dtype)
         return product if n >= 0 else 1 / product
     if not is_float(x.dtype):
+        if x.number == 2:
+            return _shifted("shift_left")(like(1, x.dtype), exponent)
         raise Unsupported("it is a power of integers")
     if n in (0.5, -0.5):
         return call("sqrt", x) if n == 0.5 else 1 / call("sqrt", x)
@@ -100,7 +107,7 @@ def power(x: Scalar, exponent: Scalar) -> Scalar:
 
 def _remainder(x: Scalar, y: Scalar) -> Scalar:
     if not is_float(x.dtype):
-        return call("FloorMod", x, y)
+        return call("FloorMod", wrapped(x), y)
     rest = call("Mod", x, y)
     return select(rest.differs(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
 
@@ -109,7 +116,7 @@ def _quotient(x: Scalar, y: Scalar, rounding_mode: str | None = None) -> Scalar:
     if rounding_mode is None:
         return x / y
     if not is_float(x.dtype):
-        return call("FloorDiv", x, y) if rounding_mode == "floor" else x / y
+        return call("FloorDiv", wrapped(x), y) if rounding_mode == "floor" else wrapped(x) / y
     if rounding_mode == "trunc":
         return call("trunc", x / y)
     # The floor of a rounded quotient could be one too many.
@@ -145,32 +152,15 @@ def _shifted(function: str) -> Formula:
     return formula
 
 
-for _name in (
-    *("exp", "exp2", "log", "log2", "log10", "log1p", "sqrt", "sigmoid", "erf", "sin", "cos", "tan"),
-    *(
-        "sinh",
-        "cosh",
-        "tanh",
-        "asin",
-        "acos",
-        "atan",
-        "asinh",
-        "acosh",
-        "atanh",
-        "atan2",
-        "hypot",
-        "copysign",
-    ),
-):
+for _name in ("exp", "exp2", "log", "log2", "log10", "log1p", "sqrt", "sigmoid", "erf", "hypot", "copysign"):
     _elementwise(_name, functools.partial(call, _name))
-for _name, _function in {
-    "floor": "floor",
-    "ceil": "ceil",
-    "trunc": "trunc",
-    "round.default": "nearbyint",
-}.items():
-    _elementwise(_name, _rounding(_function))
+for _name in ("sin", "cos", "tan"):
+    for _variant in (_name, f"{_name}h", f"a{_name}", f"a{_name}h"):
+        _elementwise(_variant, functools.partial(call, _variant))
 _FORMULAS: dict[str, Formula] = {
+    **{name: _rounding(name) for name in ("floor", "ceil", "trunc")},
+    "round.default": _rounding("nearbyint"),
+    "atan2": functools.partial(call, "atan2"),
     "add": lambda x, y, alpha=1: x + _scaled(y, alpha),
     "sub": lambda x, y, alpha=1: x - _scaled(y, alpha),
     "rsub": lambda x, y, alpha=1: y - _scaled(x, alpha),
@@ -178,7 +168,7 @@ _FORMULAS: dict[str, Formula] = {
     "div true_divide": _quotient,
     "floor_divide": functools.partial(_quotient, rounding_mode="floor"),
     "remainder": _remainder,
-    "fmod": functools.partial(call, "Mod"),
+    "fmod": lambda x, y: call("Mod", wrapped(x), y),
     "pow": power,
     "neg": operator.neg,
     "abs": absolute,
@@ -214,6 +204,7 @@ _TESTS: dict[str, Formula] = {
     "ne": Scalar.differs,
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
     "isnan": Scalar.is_nan,
+    "signbit": lambda x: (call("copysign", like(1, x.dtype), x) if is_float(x.dtype) else x.to("int64")) < 0,
     "isinf": lambda x: absolute(x).equals(math.inf) if is_float(x.dtype) else like(False, "bool"),
     "logical_not": lambda x: ~x.to("bool"),
     "logical_and": lambda x, y: x.to("bool") & y.to("bool"),
@@ -222,6 +213,15 @@ _TESTS: dict[str, Formula] = {
 }
 for _names, _formula in _TESTS.items():
     _test(_names, _formula)
+
+
+@converts("round.decimals")
+def _rounded(out: Like, x: Value, decimals: int) -> Value:
+    def formula(x: Scalar) -> Scalar:
+        scale = 10.0 ** abs(decimals)
+        return call("nearbyint", x / scale) * scale if decimals < 0 else call("nearbyint", x * scale) / scale
+
+    return applied(formula, out.dtype, out, x)
 
 
 @converts("clamp")
@@ -255,8 +255,8 @@ def _converted(out: Like, x: Value, *dtype: Any, **options: Any) -> Value:
 
 @converts("copy")
 def _copied(out: Like, old: Value, new: Any, non_blocking: bool) -> Value:
-    return (
-        broadcast(cast(new, out.dtype), out.shape)
-        if isinstance(new, Value)
-        else full(out.shape, out.dtype, new)
-    )
+    if not isinstance(new, Value):
+        return full(out.shape, out.dtype, new)
+    # PyTorch drops leading axes of one element.
+    own = reshaped(new, new.shape[max(new.rank - old.rank, 0) :])
+    return broadcast(cast(own, out.dtype), out.shape)

@@ -32,7 +32,7 @@ def _range(out: Like, *given: Any, **options: Any) -> Value:
     start, _, step = (0, *given, 1) if len(given) == 1 else (*given, 1)[:3]
 
     def element(read: Read, place: Place) -> Scalar:
-        if isinstance(start, float) or isinstance(step, float):
+        if isinstance(start, float | Scalar) or isinstance(step, float | Scalar):
             dtype = "float64" if is_float(out.dtype) else "int64"
             return (position(place[0]).to(dtype) * step + like(start, dtype)).to(out.dtype)
         return position(place[0] * step + start).to(out.dtype)

@@ -21,13 +21,14 @@ from tunery_models.pytorch.loops.values import (
     copy,
     full,
     identity,
+    permuted,
     pointwise,
     reshaped,
     stored,
 )
 from tunery_models.pytorch.operators.arithmetic import applied, where
 from tunery_models.pytorch.operators.table import converts
-from tunery_models.pytorch.operators.views import replacing, start_of
+from tunery_models.pytorch.operators.views import by_strides, first_of, on_diagonal, replacing
 
 _REDUCERS = {"sum": "sum", "add": "sum", "prod": "prod", "multiply": "prod", "amax": "max", "amin": "min"}
 Locate = Callable[[Read, Place], Place]
@@ -93,10 +94,8 @@ def _advanced(x: Value, given: Sequence[Value | None]) -> tuple[Shape, list[Valu
     first = min(own) if max(own) - min(own) < len(own) else 0
 
     def source(read: Read, place: Place) -> Place:
-        picks, rest = (
-            place[first : first + len(common)],
-            iter([*place[:first], *place[first + len(common) :]]),
-        )
+        end = first + len(common)
+        picks, rest = place[first:end], iter([*place[:first], *place[end:]])
         return [_at(read, indices[a], picks, x.shape[a]) if a in own else next(rest) for a in range(x.rank)]
 
     kept = [x.shape[axis] for axis in others]
@@ -130,9 +129,12 @@ def _updated(
 @converts("index_put", "_unsafe_index_put", "_index_put_impl")
 def _put(out: Like, x: Value, given: Sequence[Value | None], new: Value, adds: bool, *unsafe: bool) -> Value:
     mask, new = given[-1], cast(new, x.dtype)
-    if mask and mask.dtype == "bool" and not any(given[:-1]) and new.size == 1 and not adds:
-        whole = reshaped(mask, (*mask.shape, *[1] * (x.rank - mask.rank - len(given) + 1)))
-        return where(out, whole, reshaped(new, ()), x)
+    if mask and mask.dtype == "bool" and not any(given[:-1]) and not adds:
+        after = x.rank - mask.rank - len(given) + 1
+        # Each element that the mask picks gets the same.
+        if count(new.shape[: max(new.rank - after, 0)]) == 1:
+            whole = reshaped(mask, (*mask.shape, *[1] * after))
+            return where(out, whole, reshaped(new, new.shape[max(new.rank - after, 0) :]), x)
     shape, indices, target = _advanced(x, given)
     new = broadcast(reshaped(new, new.shape[max(new.rank - len(shape), 0) :]), shape)
     return _updated(
@@ -204,16 +206,10 @@ def _with_slice(
     axis, new = axis % x.rank, cast(new, x.dtype)
     if new.shape == x.shape or new.size == 0:
         return x if new.size == 0 else new
-    first = start_of(start, x.shape[axis])
+    first = first_of(start, stop, step, x.shape[axis], new.shape[axis])
     if x.kind in (Kind.GIVEN, Kind.UPDATE) and x.recipe is None:
         # It may be a cache, which can then be written where it lies.
-        return _updated(
-            x,
-            new.shape,
-            [new],
-            lambda _, at: replacing(at, axis, at[axis] * step + first),
-            lambda read, at: read(new, at),
-        )
+        return _with_part(x, new, lambda at: replacing(at, axis, at[axis] * step + first))
 
     def element(read: Read, place: Place) -> Scalar:
         own, rest = (place[axis] - first).divided(step)
@@ -226,4 +222,26 @@ def _with_slice(
 @converts("select_scatter")
 def _with_selection(out: Like, x: Value, new: Value, axis: int, at: Size) -> Value:
     axis %= x.rank
-    return _with_slice(out, x, reshaped(new, (*new.shape[:axis], 1, *new.shape[axis:])), axis, at)
+    part = reshaped(new, (*new.shape[:axis], 1, *new.shape[axis:]))
+    return _with_slice(out, x, part, axis, at, at + 1)
+
+
+@converts("diagonal_scatter")
+def _with_diagonal(out: Like, x: Value, new: Value, *diagonal: int) -> Value:
+    return _with_part(x, cast(new, x.dtype), on_diagonal(x.rank, *diagonal))
+
+
+@converts("as_strided_scatter.default")
+def _with_strided(
+    out: Like, x: Value, new: Value, shape: Any, strides: Any, offset: Size, order: Sequence[int]
+) -> Value:
+    """Its last arguments are as those of `as_strided`."""
+    lying = permuted(x, order)
+    flat = _with_part(
+        reshaped(lying, (x.size,)), cast(new, x.dtype), by_strides(x, new.shape, strides, offset)
+    )
+    return permuted(reshaped(flat, lying.shape), [order.index(axis) for axis in range(x.rank)])
+
+
+def _with_part(x: Value, new: Value, target: Callable[[Place], Place]) -> Value:
+    return _updated(x, new.shape, [new], lambda _, at: target(at), lambda read, at: read(new, at))

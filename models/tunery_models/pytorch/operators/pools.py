@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch.utils._sympy.functions import FloorDiv
+
 from tunery_models.pytorch.loops.indices import Index, raveled
 from tunery_models.pytorch.loops.scalars import (
     Scalar,
@@ -71,21 +73,12 @@ class _Window:
     def counts(self, with_margins: bool) -> Callable[[Place], Scalar]:
         def number(place: Place) -> Scalar:
             total = like(1, "int32")
-            for at, extent, taps, stride, margin in zip(
-                place[self.lead :],
-                self.x.shape[self.lead :],
-                self.taps,
-                self.strides,
-                self.margins,
-                strict=True,
-            ):
+            axes = self.x.shape[self.lead :], self.taps, self.strides, self.margins
+            for at, extent, taps, stride, margin in zip(place[self.lead :], *axes, strict=True):
                 start, edge = at * stride - margin, margin * with_margins
                 if between(-edge, start, extent + edge - taps + 1).number:
-                    total = (
-                        like(total.number * taps, "int32")
-                        if total.number and isinstance(taps, int)
-                        else total * taps
-                    )
+                    is_known = total.number is not None and isinstance(taps, int)
+                    total = like(total.number * taps, "int32") if is_known else total * taps
                 else:
                     first = position(start, "int32")
                     total *= call("min", first + taps, extent + edge) - call("max", first, -edge)
@@ -100,8 +93,6 @@ class _AdaptiveWindow:
     def __init__(self, out: Like, x: Value, rank: int) -> None:
         self.out, self.x, self.lead = out, x, x.rank - rank
         self._sizes = list(zip(x.shape[self.lead :], out.shape[self.lead :], strict=True))
-        if not all(isinstance(n, int) for pair in self._sizes for n in pair):
-            raise Unsupported("its windows' sizes are dynamic")
 
     def _spans(self, place: Place) -> list[tuple[Index, Index]]:
         pairs = zip(place[self.lead :], self._sizes, strict=True)
@@ -113,10 +104,13 @@ class _AdaptiveWindow:
             spans = self._spans(at)
             spots = [start + tap for (start, _), tap in zip(spans, taps, strict=True)]
             inside = all_of(*(below(spot, stop) for spot, (_, stop) in zip(spots, spans, strict=True)))
+            # This follows, but can be proved only of static sizes.
+            for spot, (n, m) in zip(spots, self._sizes, strict=True):
+                inside = inside if _are_static(n, m) else all_of(inside, below(spot, Index() + n))
             element = read(self.x, [*at[: self.lead], *spots]).widened()
             return guarded(inside, term(read, at, element, spots), identity(reducer, dtype))
 
-        taps = [max(-(-(i + 1) * n // m) - i * n // m for i in range(m)) for n, m in self._sizes]
+        taps = [_widest(n, m) for n, m in self._sizes]
         return folded(
             Kind.POOLING, reducer, Like(self.out.shape, dtype), taps, (self.x, self.x, *others * 2), own
         )
@@ -125,6 +119,16 @@ class _AdaptiveWindow:
         return lambda place: math.prod(
             (position(stop - start, "int32") for start, stop in self._spans(place)), start=like(1, "int32")
         )
+
+
+def _are_static(*sizes: Size) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def _widest(extent: Size, windows: Size) -> Size:
+    if not _are_static(extent, windows):
+        return FloorDiv(extent, windows) + 2
+    return max(-(-(at + 1) * extent // windows) - at * extent // windows for at in range(windows))
 
 
 def _adaptive(out: Like, x: Value, rank: int) -> _Window | _AdaptiveWindow:

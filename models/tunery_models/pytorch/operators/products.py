@@ -56,9 +56,9 @@ def _with_addend(out: Like, addend: Value, a: Value, b: Value, beta: Any = 1, al
     def element(product: Scalar, own: Scalar) -> Scalar:
         total = product if alpha == 1 else product * alpha
         # With a factor of 0, PyTorch ignores even a NaN.
-        return (total if beta == 0 else total + (own.widened() if beta == 1 else own.widened() * beta)).to(
-            out.dtype
-        )
+        if beta != 0:
+            total += own.widened() if beta == 1 else own.widened() * beta
+        return total.to(out.dtype)
 
     return pointwise(element, matmul(a, b, wide(out.dtype)), addend)
 

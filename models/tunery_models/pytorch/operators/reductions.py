@@ -22,6 +22,8 @@ from tunery_models.pytorch.operators.arithmetic import absolute, power
 from tunery_models.pytorch.operators.table import converts
 
 Axes = Sequence[int] | int | None
+# The error of a float32 sum grows with its length, unless it is added up pairwise, as PyTorch's is.
+_MOST_FLOAT32_TERMS = 2**16
 
 
 def _axes(x: Value, given: Axes) -> list[int]:
@@ -38,17 +40,21 @@ def finished(x: Value, out: Like) -> Value:
     return reshaped(cast(x, out.dtype), out.shape)
 
 
+def summed(x: Value, axes: Sequence[int]) -> Value:
+    """One that may be long is added up in float64, so that no schedule loses digits."""
+    terms = count(x.shape[axis] for axis in axes)
+    if x.dtype != "float32" or (isinstance(terms, int) and terms <= _MOST_FLOAT32_TERMS):
+        return reduced("sum", x, axes)
+    return cast(reduced("sum", cast(x, "float64"), axes), "float32")
+
+
 def _reduction(reducer: str) -> Callable[..., Value]:
     def convert(out: Like, x: Value, axes: Axes = None, keeps: bool = False, **options: Any) -> Value:
-        terms = widened(cast(x, out.dtype))
+        terms, own = widened(cast(x, out.dtype)), reducer
         if terms.dtype == "bool":
-            return finished(
-                reduced(
-                    {"sum": "max", "prod": "min"}.get(reducer, reducer), cast(terms, "uint8"), _axes(x, axes)
-                ),
-                out,
-            )
-        return finished(reduced(reducer, terms, _axes(x, axes)), out)
+            terms, own = cast(terms, "uint8"), {"sum": "max", "prod": "min"}.get(reducer, reducer)
+        axes = _axes(x, axes)
+        return finished(summed(terms, axes) if own == "sum" else reduced(own, terms, axes), out)
 
     return convert
 
@@ -78,7 +84,7 @@ def _mean(x: Value, axes: Sequence[int], fewer: Any = 0) -> Value:
     def element(total: Scalar) -> Scalar:
         return total / (call("max", like(terms, total.dtype) - fewer, 0) if fewer else terms)
 
-    return pointwise(element, reduced("sum", x, axes))
+    return pointwise(element, summed(x, axes))
 
 
 @converts("mean")
@@ -113,9 +119,9 @@ def _norm(out: Like, x: Value, order: float, axes: Axes, keeps: bool, **options:
     if math.isinf(order):
         return finished(reduced("max" if order > 0 else "min", pointwise(absolute, x), axes), out)
     if order == 0:
-        return finished(reduced("sum", pointwise(lambda x: x.differs(0).to(x.dtype), x), axes), out)
+        return finished(summed(pointwise(lambda x: x.differs(0).to(x.dtype), x), axes), out)
     terms = pointwise(lambda x: power(x if order == 2 else absolute(x), like(order, x.dtype)), x)
-    return finished(pointwise(lambda x: power(x, like(1 / order, x.dtype)), reduced("sum", terms, axes)), out)
+    return finished(pointwise(lambda x: power(x, like(1 / order, x.dtype)), summed(terms, axes)), out)
 
 
 def _extreme_and_place(reducer: str) -> Callable[..., list[Value]]:

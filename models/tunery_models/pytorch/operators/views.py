@@ -10,7 +10,6 @@ from tunery_models.pytorch.loops.indices import Datum, Index
 from tunery_models.pytorch.loops.scalars import Scalar, below, call, guarded, position
 from tunery_models.pytorch.loops.sizes import Size, at_least, tidy
 from tunery_models.pytorch.loops.values import (
-    Kind,
     Like,
     Place,
     Read,
@@ -30,6 +29,7 @@ from tunery_models.pytorch.operators.table import converts
 
 # A kernel joins at most so many tensors.
 _MOST_PARTS = 16
+_ENDLESS = 2**63 - 1
 
 
 def replacing(place: Place, axis: int, *indices: Index) -> list[Index]:
@@ -37,13 +37,26 @@ def replacing(place: Place, axis: int, *indices: Index) -> list[Index]:
 
 
 def start_of(start: Size | None, extent: Size) -> Size:
-    """Where a slice begins: from the end if it is negative, and never outside."""
+    """Where a slice that has elements begins: from the end if it is negative, and never before the first."""
     start = start or 0
     if at_least(start, 0):
-        return start if at_least(extent, start) else tidy(Min(start, extent))
-    counted = start + extent if at_least(-1, start) else start + extent * Min(1, Max(0, -start))
-    return tidy(
-        counted if at_least(counted, 0) and at_least(extent, counted) else Min(Max(counted, 0), extent)
+        return start
+    counted = _from_the_start(start, extent)
+    return counted if at_least(counted, 0) else tidy(Max(counted, 0))
+
+
+def _from_the_start(index: Size, extent: Size) -> Size:
+    if at_least(index, 0):
+        return index
+    return tidy(index + extent * (1 if at_least(-1, index) else Min(1, Max(0, -index))))
+
+
+def first_of(start: Size | None, stop: Size | None, step: Size, extent: Size, length: Size) -> Size:
+    """As `start_of`. The length that PyTorch has worked out may tell it more simply."""
+    reaches_the_end = stop is None or (isinstance(stop, int) and stop >= _ENDLESS)
+    is_plain = at_least(start or 0, 0)
+    return (
+        tidy(extent - length) if reaches_the_end and step == 1 and not is_plain else start_of(start, extent)
     )
 
 
@@ -88,20 +101,14 @@ def sliced(out: Like, x: Value, axis: int, start: Size | None, stop: Any = None,
     axis %= x.rank
     if out.shape == x.shape:
         return x
-    first = start_of(start, x.shape[axis])
+    first = first_of(start, stop, step, x.shape[axis], out.shape[axis])
     return view(x, out.shape, lambda place: replacing(place, axis, place[axis] * step + first))
 
 
 @converts("select.int")
 def _selected(out: Like, x: Value, axis: int, at: Size) -> Value:
     axis %= x.rank
-    index = Index() + (
-        at
-        if at_least(at, 0)
-        else tidy(at + x.shape[axis])
-        if at_least(-1, at)
-        else start_of(at, x.shape[axis])
-    )
+    index = Index() + _from_the_start(at, x.shape[axis])
     return view(x, out.shape, lambda place: [*place[:axis], index, *place[axis:]])
 
 
@@ -136,14 +143,18 @@ def _repeated(out: Like, x: Value, times: Any) -> Value:
     return view(x, out.shape, source, repeats=True)
 
 
-@converts("diagonal.default")
-def _diagonal(out: Like, x: Value, offset: int, first: int, second: int) -> Value:
+def on_diagonal(rank: int, offset: int, first: int, second: int) -> Callable[[Place], Place]:
     def source(place: Place) -> Place:
         others = iter(place[:-1])
-        own = {first % x.rank: place[-1] + max(-offset, 0), second % x.rank: place[-1] + max(offset, 0)}
-        return [own[axis] if axis in own else next(others) for axis in range(x.rank)]
+        own = {first % rank: place[-1] + max(-offset, 0), second % rank: place[-1] + max(offset, 0)}
+        return [own[axis] if axis in own else next(others) for axis in range(rank)]
 
-    return view(x, out.shape, source)
+    return source
+
+
+@converts("diagonal.default")
+def _diagonal(out: Like, x: Value, *diagonal: int) -> Value:
+    return view(x, out.shape, on_diagonal(x.rank, *diagonal))
 
 
 @converts("unfold")
@@ -154,14 +165,21 @@ def _unfolded(out: Like, x: Value, axis: int, size: Size, step: Size) -> Value:
     return view(x, out.shape, lambda at: replacing(at[:-1], axis, at[axis] * step + at[-1]), size != step)
 
 
-@converts("as_strided")
-def _strided(out: Like, x: Value, shape: Any, strides: Sequence[Size], offset: Size | None) -> Value:
-    last = sum((n - 1) * step for n, step in zip(out.shape, strides, strict=True)) + (offset or 0)
-    if x.kind in (Kind.GIVEN, Kind.VIEW, Kind.UPDATE) or not at_least(x.size - 1, last):
+def by_strides(
+    x: Value, shape: Sequence[Size], strides: Sequence[Size], offset: Size
+) -> Callable[[Place], Place]:
+    """Places in the memory of `x`, as a vector."""
+    last = sum((n - 1) * step for n, step in zip(shape, strides, strict=True)) + offset
+    if not (at_least(offset, 0) and at_least(x.size - 1, last)):
         raise Unsupported("it may reach memory outside its operand")
-    flat = reshaped(permuted(x, x.layout), (x.size,))
-    start = Index() + (offset or 0)
-    return view(flat, out.shape, lambda at: [sum(map(Index.__mul__, at, strides), start)], repeats=True)
+    return lambda place: [sum(map(Index.__mul__, place, strides), Index() + offset)]
+
+
+@converts("as_strided.default")
+def _strided(out: Like, x: Value, shape: Any, strides: Any, offset: Size, order: Sequence[int]) -> Value:
+    """The importer adds the `order` of the axes of `x` in PyTorch's memory, and counts `offset` from `x`."""
+    flat = reshaped(permuted(x, order), (x.size,))
+    return view(flat, out.shape, by_strides(x, out.shape, strides, offset), repeats=True)
 
 
 @converts("cat")
@@ -172,23 +190,20 @@ def _joined(out: Like, parts: Sequence[Value], axis: int) -> Value:
     if len(parts) < 2:
         return parts[0] if parts else full(out.shape, out.dtype, 0)
     if len(parts) > _MOST_PARTS:
-        runs = (parts[at : at + _MOST_PARTS] for at in range(0, len(parts), _MOST_PARTS))
-        shapes = (
-            (run, (*out.shape[:axis], tidy(sum(x.shape[axis] for x in run)), *out.shape[axis + 1 :]))
-            for run in runs
-        )
-        return _joined(
-            out, [stored(_joined(Like(shape, out.dtype), run, axis)) for run, shape in shapes], axis
-        )
+        runs = []
+        for run in (parts[at : at + _MOST_PARTS] for at in range(0, len(parts), _MOST_PARTS)):
+            shape = (*out.shape[:axis], tidy(sum(x.shape[axis] for x in run)), *out.shape[axis + 1 :])
+            runs.append(stored(_joined(Like(shape, out.dtype), run, axis)))
+        return _joined(out, runs, axis)
 
     def element(read: Read, place: Place, first: int = 0) -> Scalar:
         x, rest = parts[first], replacing(place, axis, place[axis] - parts[first].shape[axis])
         inside = below(place[axis], Index() + x.shape[axis])
-        if first == len(parts) - 1 or inside.number:
-            return read(x, replacing(place, axis, Index()) if x.shape[axis] == 1 else place)
-        if inside.number is not None:
+        if inside.number is False and first < len(parts) - 1:
             return element(read, rest, first + 1)
         own = read(x, replacing(place, axis, Index()) if x.shape[axis] == 1 else place)
+        if inside.number or first == len(parts) - 1:
+            return own
         return guarded(inside, own, element(read, rest, first + 1))
 
     return computed(out.shape, out.dtype, parts, element)
