@@ -154,10 +154,8 @@ def _again(name: str, case: Any, options: argparse.Namespace) -> bool:
     for peer in ("tunery", "inductor"):
         with _process(name, peer, options) as run:
             later[peer] = run(case)
-    ours = later["tunery"]
-    print(
-        f"  a second process: {ours['trials']} trials, ready in {ours['ready']:.1f} s; Inductor in {later['inductor']['ready']:.1f} s"
-    )
+    ours, theirs = later["tunery"], f"Inductor in {later['inductor']['ready']:.1f} s"
+    print(f"  a second process: {ours['trials']} trials, ready in {ours['ready']:.1f} s; {theirs}")
     with (
         commands.server(TUNERY_HOME=os.environ["TUNERY_HOME"]) as url,
         tempfile.TemporaryDirectory() as home,

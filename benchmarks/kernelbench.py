@@ -107,16 +107,14 @@ def summarise(outcomes: list[Outcome]) -> None:
     print(f"{sum(not own.in_pytorch for own in outcomes)} leave nothing in PyTorch")
     for peer in ("eager", "inductor"):
         ratios = [own.times(peer) for own in outcomes]
-        print(
-            f"{statistics.geometric_mean(ratios):.2f} times {peer} in the geometric mean; the least is {min(ratios):.2f}"
-        )
+        mean = statistics.geometric_mean(ratios)
+        print(f"{mean:.2f} times {peer} in the geometric mean; the least is {min(ratios):.2f}")
     tuning = [own.tuning_seconds for own in outcomes]
     print(f"tuned in {statistics.median(tuning):.1f} s in the median, and in {max(tuning):.0f} s at most")
     for own in outcomes:
         if own.times("eager") < SLOWEST:
-            print(
-                f"{own.name} runs at {own.times('eager'):.2f} of eager, and Inductor at {own.seconds['eager'] / own.seconds['inductor']:.2f}"
-            )
+            theirs = own.seconds["eager"] / own.seconds["inductor"]
+            print(f"{own.name} runs at {own.times('eager'):.2f} of eager, and Inductor at {theirs:.2f}")
 
 
 def main() -> None:

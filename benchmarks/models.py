@@ -1,6 +1,6 @@
 """Tunes published models from an empty database, and times them beside their peers.
 
-Those of an ONNX file are ONNX Runtime and untuned TVM. Those of `torch.compile` are eager PyTorch and Inductor.
+An ONNX file's are ONNX Runtime and untuned TVM. Those of `torch.compile` are eager PyTorch and Inductor.
 
 python -m benchmarks.models [MODEL ...] [--tokens 128] [--threads 1] [--trials 32]
 """

@@ -19,16 +19,24 @@ from tests.support.samples import (
 from tunery_rules import planning, registry
 
 
-def python_in(page):
-    return re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+def python_in(page, heading=""):
+    text = (ROOT / page).read_text()
+    return re.search(r"```python\n(.*?)```", text[text.index(heading) :], re.DOTALL)[1]
 
 
 @pytest.mark.thorough
 def test_the_readmes_example(monkeypatch):
     monkeypatch.chdir(ROOT)
     names = {}
-    exec(python_in("README.md"), names)
+    exec(python_in("README.md", "## Tune a kernel"), names)
     assert names["result"].rule in ("cpu_panels", "cpu_contraction")
+
+
+@pytest.mark.thorough
+def test_the_readmes_pytorch_model(capsys):
+    exec(python_in("README.md", "## Compile a PyTorch model"), {})
+    shown = capsys.readouterr()
+    assert "[64, 1024]" in shown.out and "Tunery tuned a graph of 1 kernel " in shown.err
 
 
 def test_the_example_of_a_new_rule(monkeypatch):

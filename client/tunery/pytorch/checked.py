@@ -1,5 +1,6 @@
 """Holds a program to eager PyTorch on its first real inputs."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ class Checked:
         untrusted: Collection[int] = (),
     ) -> None:
         self._listing, self._written, self._steps = listing, list(program.writes), program.steps
-        self._executor = lambda observer=None: Executor(program, kernels, device, untrusted, observer)
+        self._executor = functools.partial(Executor, program, kernels, device, untrusted)
         self.run: Callable[..., Any] = self._first
 
     def _in_pytorch(self, *arguments: Any) -> list[Any]:

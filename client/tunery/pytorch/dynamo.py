@@ -108,7 +108,7 @@ def _inputs(graph: fx.GraphModule, example_inputs: Sequence[Any], request: Reque
 def _apart(
     run: Function, graph: fx.GraphModule, example_inputs: Sequence[Any], written: Sequence[int]
 ) -> Function:
-    """The graph was traced for inputs that don't overlap those that it writes, and Dynamo has no guard for that."""
+    """It was traced for inputs that don't overlap those that it writes, and Dynamo has no guard for that."""
     if not written:
         return run
     tensors = [

@@ -26,7 +26,7 @@ Observer = Callable[[Step, Any], object]
 
 
 class Executor:
-    """`run` takes the graph's inputs. Those in `untrusted` may have other strides than they were traced with."""
+    """`run` takes the graph's inputs. The `untrusted` may have other strides than they were traced with."""
 
     def __init__(
         self,
@@ -89,7 +89,8 @@ class Executor:
                     arguments.append(self._shaped(memory, shape))
             yield f"{self._named(kernel.run)}({', '.join([*arguments, *map(_text, step.numbers)])})"
             if self._observer:
-                yield f"{self._named(self._observer)}({self._named(step)}, {self._whole(step.tensors[-1][0])})"
+                result = self._whole(step.tensors[-1][0])
+                yield f"{self._named(self._observer)}({self._named(step)}, {result})"
             dead = {
                 m
                 for m, _ in step.tensors
@@ -137,9 +138,10 @@ class Executor:
 
     def _shaped(self, memory: int, shape: Shape, strides: Shape | None = None, offset: Any = 0) -> str:
         name, own = self._held[memory]
-        if own == shape and strides in (None, strides_of(shape)) and offset == 0:
+        strides = strides_of(shape) if strides is None else strides
+        if (own, strides_of(shape), 0) == (shape, strides, offset):
             return name
-        return f"view({name}, {_tuple(shape)}, {_tuple(strides_of(shape) if strides is None else strides)}, {_text(offset)})"
+        return f"view({name}, {_tuple(shape)}, {_tuple(strides)}, {_text(offset)})"
 
     def _whole(self, number: int) -> str:
         memory = self._program.memories[number]

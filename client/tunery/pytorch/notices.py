@@ -33,7 +33,12 @@ def announce(report: GraphReport, options: Options) -> None:
     if options.report:
         show_table(report)
     elif report.trials:
-        display.err.print(f"Tunery tuned a graph of {len(report.kernels)} kernels in {report.trials} trials")
+        kernels, trials = _counted(len(report.kernels), "kernel"), _counted(report.trials, "trial")
+        display.err.print(f"Tunery tuned a graph of {kernels} in {trials}")
     left = Counter((operator.split()[0], why) for operator, why in report.in_pytorch.items())
     for (operator, why), times in left.items():
         display.err.print(f"{operator}{f' ({times} times)' * (times > 1)} stays in PyTorch: {why}")
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

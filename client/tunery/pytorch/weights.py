@@ -30,7 +30,11 @@ def can_watch(tensor: Any) -> bool:
     """Not memory that NumPy, a file or another process has too, nor a GPU's, which a CUDA graph may write."""
     if tensor.device.type != "cpu" or not tensor.untyped_storage().resizable():
         return False
-    return _stamped(tensor) is not None
+    was_untouched, can = _is_untouched(tensor), _stamped(tensor) is not None
+    if not was_untouched:
+        # This takes the mark off again.
+        tensor.data_ptr()
+    return can
 
 
 def _stamped(tensor: Any) -> int | None:

@@ -57,7 +57,8 @@ class Listing:
         def call(node: fx.Node) -> Call:
             if node.op == "get_attr":
                 return Call(None, (operator.attrgetter(str(node.target))(module),), {})
-            return Call.of(node.target, *fx.node.map_arg((node.args, node.kwargs), refs.get), label(node))
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), refs.get)
+            return Call.of(node.target, args, kwargs, label(node))
 
         calls = [call(node) for node in refs if node.op != "placeholder"]
         return cls(len(refs) - len(calls), calls, [fx.node.map_arg(x, refs.get) for x in outputs_of(module)])
