@@ -1,9 +1,10 @@
-"""Tunes a PyTorch model, by way of torch.export."""
+"""Tunes a PyTorch model, by way of torch.export, and saves it as a library."""
+
+import runpy
+import tempfile
 
 import torch
-import tvm
 from torch import nn
-from tvm import relax
 
 import tunery
 
@@ -13,7 +14,9 @@ image = torch.randn(1, 3, 16, 16)
 # Given the program itself, Tunery compares the tuned model with PyTorch.
 tuned = tunery.tune_module(torch.export.export(model, (image,)), target="cpu", trials=2)
 
-machine = relax.VirtualMachine(tvm.compile(tuned, tuned.attrs["target"]), tvm.cpu())
-(out,) = machine["main"](tvm.runtime.tensor(image.numpy()))
-torch.testing.assert_close(torch.from_dlpack(out), model(image))
+with tempfile.TemporaryDirectory() as folder:
+    # The loader and its library need only NumPy and TVM's runtime.
+    loader = tunery.save_module(tuned, folder, name="layer")
+    (out,) = runpy.run_path(str(loader))["run"](image.numpy())
+torch.testing.assert_close(torch.from_numpy(out), model(image))
 print("The tuned model matches PyTorch.")

@@ -7,11 +7,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tvm import relax, te, tirx, topi
+from tvm import relax, s_tir, te, tirx, topi
 
 from tunery_core.ir import find, is_float
 from tunery_core.nodes import Expr, PrimFunc
 from tunery_models.graph import Graph, Module, dimensions, op_name, rewriting
+from tunery_rules.registry import RULE_SETS
+
+# An attribute of a function that TVM's default schedules for a GPU fail on.
+_OWN_LOOPS = "tunery.own_loops"
 
 
 def has_gpu_threads(func: PrimFunc) -> bool:
@@ -23,6 +27,22 @@ def has_gpu_threads(func: PrimFunc) -> bool:
 def is_scheduled(func: PrimFunc) -> bool:
     has_marked_loops = any(loop.kind != tirx.ForKind.SERIAL for loop in find(func.body, tirx.For))
     return bool(func.attrs.get("tirx.is_scheduled")) or has_marked_loops or has_gpu_threads(func)
+
+
+def marked_if_irregular(func: PrimFunc) -> PrimFunc:
+    """Such as a scatter or a scan: not every store is a block of its own."""
+    parts = (part for block in find(func.body, s_tir.SBlock) for part in (block.body, block.init))
+    regular = sum(isinstance(part, tirx.BufferStore) for part in parts)
+    return func if regular == len(find(func.body, tirx.BufferStore)) else func.with_attr(_OWN_LOOPS, True)
+
+
+def with_own_loops(mod: Module, device_kind: str) -> Module:
+    """Each marked function that has no schedule gets a thread for each independent iteration."""
+    mod = mod.clone()
+    for name, func in mod.functions_items():
+        if isinstance(func, tirx.PrimFunc) and _OWN_LOOPS in func.attrs and not is_scheduled(func):
+            mod[name] = RULE_SETS[device_kind].runnable(func).with_attr("tirx.is_scheduled", True)
+    return mod
 
 
 def without_gpu_kernels(mod: Module) -> Module:

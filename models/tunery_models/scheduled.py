@@ -12,6 +12,7 @@ from tunery_core.packing import without_packers
 from tunery_core.script.guards import as_tuned
 from tunery_core.script.parse import canonical_function, scheduled_function
 from tunery_core.wire import Json, Result
+from tunery_models.gpu_kernels import with_own_loops
 from tunery_models.graph import Module
 from tunery_models.kernels import Kernel
 from tunery_models.lowering import OPAQUE
@@ -47,7 +48,9 @@ def with_schedules(mod: Module, results: Mapping[Kernel, Result], default: Json 
             )
     mod = with_packed_weights(mod, packers)
     for backend in [backend_of(target)] if target else [b for b in BACKENDS.values() if not b.on_host]:
-        mod = backend.models.marked(mod if backend.on_host else with_unscheduled_as_operators(mod), target)
+        if not backend.on_host:
+            mod = with_own_loops(with_unscheduled_as_operators(mod), backend.kind)
+        mod = backend.models.marked(mod, target)
     return mod.with_attr("target", tvm.target.Target(target)) if target else mod
 
 

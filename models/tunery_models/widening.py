@@ -1,4 +1,4 @@
-"""ONNX Runtime and PyTorch work out a 16-bit operator in float32 and round once. TVM rounds every step."""
+"""ONNX Runtime works out a 16-bit operator in float32 and rounds once. TVM rounds every step."""
 
 from tvm import ir, relax
 
@@ -9,11 +9,10 @@ from tunery_models.graph import Graph, op_name, with_arguments
 _CONVOLUTIONS = {f"nn.conv{rank}d{kind}" for rank in (1, 2, 3) for kind in ("", "_transpose")}
 _WINDOW = ("strides", "padding", "output_padding", "dilation", "groups", "data_layout", "kernel_layout")
 _OF_SEVERAL_STEPS = {
-    *("sum", "mean", "variance", "std", "prod", "cumsum", "cumprod", "sigmoid"),
-    *("nn.softmax", "nn.log_softmax", "nn.gelu", "nn.gelu_tanh", "nn.silu", "nn.softplus"),
-    *("nn.group_norm", "nn.instance_norm"),
+    *("sum", "mean", "variance", "prod", "cumsum", "sigmoid"),
+    *("nn.softmax", "nn.log_softmax", "nn.gelu", "nn.gelu_tanh", "nn.group_norm"),
     *(f"nn.{kind}_pool{rank}d" for kind in ("avg", "adaptive_avg") for rank in (1, 2, 3)),
-    *("image.resize2d", "image.resize3d", "image.grid_sample", "einsum"),
+    *("image.resize2d", "image.resize3d", "image.grid_sample"),
 }
 
 

@@ -14,6 +14,7 @@ from tunery_core.ir import same
 from tunery_core.nodes import Expr
 from tunery_core.script.parse import parse
 from tunery_core.script.source import prepare
+from tunery_models.gpu_kernels import marked_if_irregular
 from tunery_models.graph import constant, dimensions
 from tunery_models.lowering import OPAQUE
 from tunery_models.pytorch.loops.sizes import Shape
@@ -52,10 +53,11 @@ class Calls:
         folded = [own.source for own in memories if own.source and own.source.number not in inputs]
         needed = recipes.sources([source.number for source in folded])
         values = dict(zip(folded, recipes.run({}, folded, needed), strict=True))
-        tensors = {n: inputs.get(own.source.number) for n, own in enumerate(memories) if own.source}
+        sources = {number: own.source.number for number, own in enumerate(memories) if own.source}
+        tensors = {number: inputs[at] for number, at in sources.items() if at in inputs}
         writes = [number for step in program.steps for number, _ in step.tensors[-step.outputs :]]
 
-        def tensor(number: int, shape: Shape) -> Expr:
+        def tensor(number: Any, shape: Shape) -> Expr:
             memory = memories[number]
             if memory.source in values:
                 array = as_array(values[memory.source].permute(memory.order))
@@ -84,7 +86,7 @@ class Calls:
     def _constant(self, array: Any, dtype: str, shape: Shape) -> Expr:
         """Equal elements are held once, in the shape in which they are first read."""
         flat = np.ascontiguousarray(array).reshape(-1)
-        key = dtype, hashlib.sha256(flat.view(np.uint8)).digest()
+        key = dtype, hashlib.sha256(flat.view(np.uint8).data).digest()
         if key not in self._constants:
             self._constants[key] = constant(flat.reshape(shape), dtype)
         return self._constants[key]
@@ -96,12 +98,16 @@ class Calls:
             params, end = list(func.params), len(step.tensors)
             params = [*params[: end - step.outputs], *params[end:], *params[end - step.outputs : end]]
             func = tirx.PrimFunc(params, func.body, attrs=func.attrs).with_attr("op_pattern", OPAQUE)
-            self._kernels[step.script] = self._builder.add_func(func, f"fused_{step.name}")
+            self._kernels[step.script] = self._builder.add_func(
+                marked_if_irregular(func), f"fused_{step.name}"
+            )
         return self._kernels[step.script]
 
     def _number(self, value: Any) -> Expr:
         if value is None:
             return relax.op.null_value()
+        if isinstance(value, bool):
+            return constant(value, "bool")
         return relax.prim_value(self.size(value) if isinstance(value, sympy.Expr) else value)
 
     def viewed(self, x: Expr, shape: Shape) -> Expr:

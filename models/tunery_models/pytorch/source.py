@@ -24,7 +24,7 @@ from tunery_models.pytorch.eager import Eager, as_tensor
 from tunery_models.pytorch.guards import guards_of
 from tunery_models.pytorch.listing import Listing, Ref, in_order, label, operator_of, outputs_of
 from tunery_models.pytorch.loops.values import Unsupported
-from tunery_models.pytorch.relax_module import relax_module
+from tunery_models.pytorch.relax_module import derived_sizes, relax_module
 from tunery_models.source import Noise, Source
 
 
@@ -63,7 +63,7 @@ class TorchSource(Source):
                 constants[node] = state.get(spec.target)
             elif isinstance(node.meta.get("val"), torch.SymInt):
                 raise BadInput(
-                    f"its input {node.name} is a dynamic integer; pass it as a tensor, or take it from a shape"
+                    f"its input {node.name} is a dynamic integer; pass a tensor, or take it from a shape"
                 )
             elif isinstance(node.meta.get("val"), torch.Tensor):
                 inputs.append(node)
@@ -99,9 +99,10 @@ class TorchSource(Source):
     @property
     def sizes(self) -> dict[str, int]:
         """Those of the example inputs."""
-        extents = (n for node in self.inputs for n in node.meta["val"].shape if isinstance(n, torch.SymInt))
-        found = {symbol: n.node.shape_env for n in extents for symbol in n.node.expr.free_symbols}
-        return {str(symbol): int(known.optimization_hint(symbol)) for symbol, known in found.items()}
+        derived = derived_sizes(self.inputs)
+        extents = (n for node in self.inputs for n in node.meta["val"].shape)
+        named = ((derived.get(fakes.size_of(n), fakes.size_of(n)), n) for n in extents)
+        return {own.name: fakes.guess(n) for own, n in named if isinstance(own, sympy.Symbol)}
 
     @property
     def examples(self) -> dict[int, Array]:

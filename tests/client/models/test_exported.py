@@ -1,7 +1,9 @@
 """What an exported program's Relax module holds, and what it leaves alone."""
 
+import contextlib
 import runpy
 
+import numpy as np
 import pytest
 import torch
 import tvm
@@ -10,16 +12,21 @@ from torch import nn
 from tvm import relax
 
 import tunery
-from tests.client.models.test_pytorch import exported, normal
-from tests.support.models import checked, constant_bytes, run
+from tests.client.models.test_pytorch import Calling, exported, normal
+from tests.support.emulated import run_lowered
+from tests.support.models import checked, constant_bytes
 from tunery.pytorch import graphs
 from tunery.pytorch.kernels import Found
+from tunery_backends.cuda.shipping import gpu_sources
 from tunery_core.arrays import as_array
+from tunery_core.cuda.lowering import lower as lower_for_cuda
+from tunery_core.gpus import catalogue_device
 from tunery_core.script.read import read
 from tunery_core.script.source import prepare
 from tunery_models.kernels import kernels_of
 from tunery_models.lowering import lower
 from tunery_models.pytorch.source import TorchSource
+from tunery_models.scheduled import with_schedules
 
 
 class Tied(nn.Module):
@@ -113,15 +120,28 @@ def test_examples_need_no_data_and_no_card(device):
     def attend(x):
         return nn.functional.scaled_dot_product_attention(x, x, x) + torch.ones(8, device=x.device)
 
-    with torch._subclasses.FakeTensorMode():
+    with torch._subclasses.FakeTensorMode() if device == "cuda" else contextlib.nullcontext():
         example = torch.empty(1, 2, 6, 8, device=device)
-    program = exported(
-        attend, torch.empty_like(example) if device == "cuda" else normal(1, 2, 6, 8).to(device)
-    )
-    x = normal(1, 2, 6, 8)
+    program, x = exported(attend, example), normal(1, 2, 6, 8)
     assert_allclose(checked(program).unscheduled.run("main", [x.numpy()])[0], attend(x), atol=1e-5)
     assert exported_keys(program) == exported_keys(exported(attend, x))
     assert program.graph.find_nodes(op="placeholder")[0].meta["val"].device.type == device
+
+
+@pytest.mark.thorough
+def test_a_gpu_runs_an_update_a_scan_and_a_top_k_that_have_no_result():
+    def irregular(x, places):
+        return x.scatter_add(1, places, x * 2).cumsum(1).topk(3)
+
+    device, x = catalogue_device("a100", emulated=True), normal(2, 40).round()
+    lowered = lower(TorchSource.of(exported(irregular, x, torch.zeros(2, 3).long())).module)
+    mod = with_schedules(lowered, {}, device.target)
+    source = "".join(gpu_sources(relax.build(mod, mod.attrs["target"]).mod))
+    assert all(f"{name}_kernel" in source for name in ("scatter_add", "scan", "top_k"))
+    sums = np.zeros((2, 40), "float32")
+    scan = lower_for_cuda(mod["fused_scan"].with_attr("global_symbol", "main"), device.target, {})
+    run_lowered(scan, device, [x.numpy(), sums])
+    assert_array_equal(sums, x.cumsum(1))
 
 
 def test_weights_without_data_are_refused():
@@ -142,13 +162,26 @@ def test_branches_may_nest_and_take_weights_and_dynamic_sizes():
 
         def forward(self, x):
             y = torch.cond(x.sum() > 0, self.inner, torch.neg, (x + 1,))
-            return y, y - x
+            return y, torch.cond(x.shape[1] > 4, lambda a, b: a - b, lambda a, b: a + b, (y, x))
 
     model = Branching()
     program = torch.export.export(model, (normal(2, 6),), dynamic_shapes=[{1: torch.export.Dim.AUTO}])
-    tuned = tunery.tune_module(program, "cpu", trials=1)
-    for x in (torch.full((2, 5), fill) for fill in (-1.0, 0.5, 4.0)):
-        assert_array_equal(run(tuned, x.numpy()), model(x))
+    built = checked(program).unscheduled
+    for length, fill in (5, -1.0), (3, 0.5), (5, 4.0):
+        assert_right_at(built, model, torch.full((2, length), fill))
+
+
+@pytest.mark.thorough
+def test_a_size_may_be_a_multiple_of_one_that_no_input_has():
+    def pairs(x):
+        return (x.view(-1, 2).amax(1),)
+
+    shapes = [{0: 2 * torch.export.Dim("n", max=50)}]
+    built = checked(torch.export.export(Calling(pairs), (normal(8),), dynamic_shapes=shapes)).unscheduled
+    assert_right_at(built, pairs, normal(14))
+    for length in (7, 102):
+        with pytest.raises(RuntimeError, match="exported only for sizes"):
+            built.run("main", [normal(length).numpy()])
 
 
 @pytest.mark.every(4)
@@ -169,7 +202,7 @@ def test_a_long_sort_orders_nans_zeros_and_ties_as_pytorch_does(dtype):
 @pytest.mark.thorough
 def test_an_output_may_be_an_input_empty_a_size_or_there_twice():
     def outputs(x):
-        return x, x[:0], *[x * 2] * 2, x.shape[1] * 2, x.sum().round()
+        return x, x[:0], *[x * 2] * 2, x.shape[1] * 2, x.sum().round(), True
 
     model = checked(exported(outputs, normal(2, 6), dynamic=True)).unscheduled
     assert_right_at(model, outputs, normal(2, 9))
