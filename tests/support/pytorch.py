@@ -4,7 +4,9 @@ import functools
 from dataclasses import dataclass, field
 
 import torch
+from torch._dynamo.source import LocalSource
 from torch._functorch.aot_autograd import aot_function
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _pytree as pytree
 
 from tunery.models.report import ModelReport
@@ -80,7 +82,11 @@ class Lowered:
 
     def admits(self, *tensors):
         """Whether PyTorch's guards let the first call's graph serve for these too."""
-        return self._sizes.evaluate_guards_for_args(self._fakes, tensors)
+        # One by one, since PyTorch joins them with no parentheses around an `or`.
+        names = [LocalSource(f"t{n}") for n in range(len(tensors))]
+        scope = {"L": {name.local_name: x for name, x in zip(names, tensors, strict=True)}}
+        guards = self._sizes.produce_guards(self._fakes, names, ignore_static=False)
+        return all(eval(guard, dict(SYMPY_INTERP), scope) for guard in guards)
 
     def _compiled(self, module, inputs):
         self._fakes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
@@ -89,6 +95,7 @@ class Lowered:
         if imported.failures:
             raise Unsupported("; ".join(f"{name}: {why}" for name, why in imported.failures.items()))
         self.program = program_of(imported, outputs_of(module), in_place=True)
+        nodes = [x for x in outputs_of(module) if isinstance(x, torch.fx.Node)]
 
         @functools.cache
         def executor():
@@ -99,7 +106,10 @@ class Lowered:
             return Executor(self.program, kernels, CPU)
 
         def run(arguments):
-            return executor().run(*arguments)
+            results = executor().run(*arguments)
+            if not self.dynamic:
+                assert _strides(results) == _strides(x.meta["val"] for x in nodes)
+            return results
 
         run._boxed_call = True
         return run
@@ -114,18 +124,25 @@ def copies_of(arguments):
     return pytree.tree_map_only(torch.Tensor, copied, arguments)
 
 
-def assert_as_eager(lowered, *arguments, **tolerances):
-    """In the results, what is written to the arguments, the results' strides, and which share memory."""
+def assert_as_eager(lowered, *arguments, strides=True, **tolerances):
+    """In the results, what is written to the arguments, which tensors share memory, and their strides."""
     ours, theirs = copies_of(arguments), copies_of(arguments)
     with torch.no_grad():
         want = pytree.tree_leaves([lowered.function(*theirs), theirs])
     got = pytree.tree_leaves([lowered(*ours), ours])
     torch.testing.assert_close(got, want, equal_nan=True, **tolerances)
-    assert _memory_of(got) == _memory_of(want), (_memory_of(got), _memory_of(want))
+    assert _sharing(got) == _sharing(want)
+    assert not strides or _strides(got) == _strides(want)
 
 
-def _memory_of(results):
-    tensors = [x for x in results if isinstance(x, torch.Tensor) and x.numel()]
-    storages = [x.untyped_storage().data_ptr() for x in tensors]
-    strides = [[step for step, n in zip(x.stride(), x.shape, strict=True) if n > 1] for x in tensors]
-    return strides, [storages.index(own) for own in storages]
+def _filled(results):
+    return [x for x in results if isinstance(x, torch.Tensor) and x.numel()]
+
+
+def _sharing(results):
+    storages = [x.untyped_storage().data_ptr() for x in _filled(results)]
+    return [storages.index(own) for own in storages]
+
+
+def _strides(results):
+    return [[step for step, n in zip(x.stride(), x.shape, strict=True) if n > 1] for x in _filled(results)]

@@ -30,7 +30,9 @@ class Decomposing(TorchDispatchMode):  # type: ignore[misc]
         """`given` has the positional arguments and the named ones as fakes, and `values` as imported."""
         self._bind(given, values)
         with detect_fake_mode(given) or FakeTensorMode(), enable_python_dispatcher(), self:
-            results = decomposition(*given[0], **given[1])
+            # The lists of a graph can't be changed, and a decomposition may try to.
+            args, kwargs = mapped(given, lambda x: x)
+            results = decomposition(*args, **kwargs)
         if results is NotImplemented:
             raise Unsupported("its decomposition doesn't take these arguments")
         return mapped(results, self._value)

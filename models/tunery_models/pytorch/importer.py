@@ -164,7 +164,7 @@ class Importer:
         spelled = mapped((args, kwargs), _spelled)
         likes = mapped(fake, lambda x: self._like(x) if isinstance(x, torch.Tensor) else None)
         if likes is None:
-            raise Unsupported("its result is no tensor")
+            raise Unsupported("it is a check, or its result is no tensor")
         if (key := (target, repr(spelled))) not in self._known:
             results = [x for x in (likes if isinstance(likes, list | tuple) else [likes]) if x]
             recipe = (

@@ -139,7 +139,8 @@ def _last(atom: Atom) -> Size | None:
 def raveled(place: Sequence[Index], shape: Sequence[Size]) -> Index:
     flat = Index()
     for index, extent in zip(place, shape, strict=True):
-        flat = flat * extent + index
+        # Under a guard, an index on an axis of one element need not look like 0.
+        flat = flat if extent == 1 else flat * extent + index
     return flat
 
 

@@ -9,7 +9,7 @@ import sympy
 from tunery_models.pytorch.loops.indices import Atom, Axis, Datum, Index
 from tunery_models.pytorch.loops.nests import Nest
 from tunery_models.pytorch.loops.scalars import Access, Scalar, wide
-from tunery_models.pytorch.loops.sizes import Shape, Size, tidy
+from tunery_models.pytorch.loops.sizes import Shape, Size, quotient, tidy
 from tunery_models.pytorch.loops.values import Value, identity, joined
 
 
@@ -135,16 +135,25 @@ class _Printer:
         """A size that follows from earlier ones is said in those, so that bounds can be proved."""
         if size in self._symbols:
             return self._symbols[size]
-        known = sympy.expand(size.xreplace(self._solved))
+        for earlier, own in [(0, 0), *self._symbols.items()]:
+            for times in (1, -1, quotient(size, earlier) or 1) if earlier else (1,):
+                if self._is_known(rest := self._substituted(size - times * earlier + times * own)):
+                    return tidy(rest)
+        known = self._substituted(size)
         unknown = known.free_symbols - set(self._symbols.values())
-        if not unknown and known.is_polynomial() and not known.atoms(sympy.Function):
-            return tidy(known)
         own = self._symbols[size] = sympy.Symbol(f"n{len(self._symbols)}", integer=True)
         for part, sign in itertools.product(sorted(unknown | known.atoms(sympy.Function), key=str), (1, -1)):
             rest = sympy.expand(known - sign * part)
             if not rest.atoms(sympy.Function) and rest.free_symbols.isdisjoint(unknown):
                 self._solved[part] = sign * (own - rest)
         return own
+
+    def _substituted(self, size: Size) -> Size:
+        return sympy.expand(sympy.expand(size).xreplace(self._solved))
+
+    def _is_known(self, size: Size) -> bool:
+        is_plain = size.is_polynomial() and not size.atoms(sympy.Function)
+        return bool(is_plain and size.free_symbols <= set(self._symbols.values()))
 
 
 def _polynomial(size: Size) -> str:

@@ -14,6 +14,7 @@ from tunery_models.pytorch.loops.values import (
     cast,
     computed,
     identity,
+    permuted,
     pointwise,
     reduced,
     reshaped,
@@ -24,6 +25,7 @@ from tunery_models.pytorch.operators.table import converts
 Axes = Sequence[int] | int | None
 # The error of a float32 sum grows with its length, unless it is added up pairwise, as PyTorch's is.
 _MOST_FLOAT32_TERMS = 2**16
+_SHORTEST_PART, _LONGEST_PART = 2**9, 2**13
 
 
 def _axes(x: Value, given: Axes) -> list[int]:
@@ -41,11 +43,26 @@ def finished(x: Value, out: Like) -> Value:
 
 
 def summed(x: Value, axes: Sequence[int]) -> Value:
-    """One that may be long is added up in float64, so that no schedule loses digits."""
+    """One that may be long is added up in parts or in float64, so that no schedule loses digits."""
     terms = count(x.shape[axis] for axis in axes)
     if x.dtype != "float32" or (isinstance(terms, int) and terms <= _MOST_FLOAT32_TERMS):
         return reduced("sum", x, axes)
+    # Parts cost a kernel, which would keep a norm from reading its rows again while they are in the cache.
+    if isinstance(terms, int) and terms == x.size and (parts := _in_parts(x)):
+        return reshaped(summed(parts, range(parts.rank)), [1] * x.rank)
     return cast(reduced("sum", cast(x, "float64"), axes), "float32")
+
+
+def _in_parts(x: Value) -> Value | None:
+    """The sums of runs of neighbours in memory, if its sizes have a divisor that suits."""
+    lying = permuted(x, x.layout)
+    axis = max(at for at in range(x.rank) if count(lying.shape[at:]) > _LONGEST_PART)
+    extent, inner = lying.shape[axis], lying.shape[axis + 1 :]
+    run = max(n for n in range(1, _LONGEST_PART // count(inner) + 1) if extent % n == 0)
+    if run * count(inner) < _SHORTEST_PART:
+        return None
+    runs = reshaped(lying, (*lying.shape[:axis], extent // run, run, *inner))
+    return reduced("sum", runs, range(axis + 1, runs.rank))
 
 
 def _reduction(reducer: str) -> Callable[..., Value]:

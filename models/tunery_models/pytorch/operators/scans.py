@@ -1,4 +1,4 @@
-"""Running sums and products, top-k and short sorts, which have kernels of their own."""
+"""Running sums, products and extremes, top-k and short sorts, which have kernels of their own."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,7 +6,10 @@ from typing import Any
 
 from tvm import tirx
 
+from tunery_core.ir import is_float
 from tunery_core.nodes import PrimFunc
+from tunery_core.script.parse import parse
+from tunery_core.script.source import prepare
 from tunery_models.pytorch.loops.sizes import count
 from tunery_models.pytorch.loops.values import Kind, Like, Routine, Unsupported, Value, cast, copy, full
 from tunery_models.pytorch.operators.reductions import widened
@@ -52,6 +55,42 @@ def _scan(product: bool, out: Like, x: Value, axis: int, **options: Any) -> Valu
 
 converts("cumsum")(functools.partial(_scan, False))
 converts("cumprod")(functools.partial(_scan, True))
+
+
+def _running_extreme_kernel(shape: Sequence[Any], axis: int, dtype: str, beats: str) -> PrimFunc:
+    """Of equal elements the last wins, and so does any NaN."""
+    names = [str(n) if isinstance(n, int) else f"n{at}" for at, n in enumerate(shape)]
+    rows, length, *inner = (f"T.int64({n})" if n.isdigit() else n for n in names)
+    here, before = (f"[i, {j}{', k' * len(inner)}]" for j in ("j", "T.max(j - 1, 0)"))
+    wins = f"j == 0 or x{here} {beats} y{before}" + f" or T.isnan(x{here})" * is_float(dtype)
+    tensor = f"T.Buffer(({', '.join(names)}), "
+    lines = [
+        *(f'{n} = TypeVar("{n}")' for n in names if not n.isdigit()),
+        "@T.prim_func(s_tir=True)",
+        f'def main(x: {tensor}"{dtype}"), y: {tensor}"{dtype}"), at: {tensor}"int64")):',
+        '    T.func_attr({"tirx.noalias": True})',
+        f"    for i, j{', k' * len(inner)} in T.grid({', '.join([rows, length, *inner])}):",
+        f"        if {wins}:",
+        f"            y{here} = x{here}",
+        f"            at{here} = j",
+        "        else:",
+        f"            y{here} = y{before}",
+        f"            at{here} = at{before}",
+    ]
+    return parse(prepare("\n".join(lines)).text)
+
+
+def _running_extreme(beats: str, outs: Sequence[Like], x: Value, axis: int) -> list[Value]:
+    if x.size == 0:
+        return [full(out.shape, out.dtype, 0) for out in outs]
+    keys = cast(x, "uint8") if x.dtype == "bool" else widened(x)
+    write = functools.partial(_running_extreme_kernel, dtype=keys.dtype, beats=beats)
+    values, places = _results("running_extreme", write, keys, axis, [Like(x.shape, keys.dtype), outs[1]])
+    return [cast(values, x.dtype), places]
+
+
+converts("cummax.default")(functools.partial(_running_extreme, ">="))
+converts("cummin.default")(functools.partial(_running_extreme, "<="))
 
 
 @converts("topk")

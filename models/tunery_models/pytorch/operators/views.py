@@ -61,7 +61,8 @@ def first_of(start: Size | None, stop: Size | None, step: Size, extent: Size, le
 
 
 @converts("alias", "detach", "lift_fresh", "lift_fresh_copy", "clone", "_conj", "prims.view_of")
-def _same(out: Like, x: Value, **options: Any) -> Value:
+@converts("prims.clone", "prims.copy_strided")
+def _same(out: Like, x: Value, *strides: Any, **options: Any) -> Value:
     return x
 
 
