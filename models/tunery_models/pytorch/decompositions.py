@@ -124,7 +124,8 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *given: Any) -> Tensor:
     mask, mask_kind = (*given[15:], None, None)[:2]
 
     def attended(x: Tensor) -> Tensor:
-        return _heads_attention(x, x, x, width, heads, *projections, mask, False, True, mask_kind)[0]
+        operands = (x, x, x, width, heads, *projections, mask, False, True, mask_kind)
+        return _heads_attention(*operands)[0]
 
     def fed(x: Tensor) -> Tensor:
         return functional.linear(

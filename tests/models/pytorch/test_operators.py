@@ -164,7 +164,8 @@ DYNAMIC = {
 def test_one_program_serves_other_sizes(name):
     lowered = Lowered(DYNAMIC[name], dynamic=True)
     assert_as_eager(lowered, IMAGES, rtol=1e-5, atol=1e-5)
-    assert lowered.admits(larger := floats(3, 5, 11, 13))
+    larger = floats(3, 5, 11, 13)
+    assert lowered.admits(larger)
     assert_as_eager(lowered, larger, rtol=1e-5, atol=1e-5)
 
 

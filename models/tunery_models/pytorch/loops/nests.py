@@ -145,12 +145,13 @@ def _merge(nests: Sequence[Nest]) -> None:
             whole = [index.axis if index.axis and index.axis.extent == n else None for index, n in pairs]
             for at, index in enumerate(access.indices):
                 joint = (access.value, tuple(access.shape), at)
-                if whole[at] and whole[at] in follower and whole[at + 1 : at + 2] == [follower[whole[at]]]:
-                    meets[joint].add(whole[at])
-                    meets[whole[at]].add(joint)
+                loop = whole[at]
+                if loop and loop in follower and whole[at + 1 : at + 2] == [follower[loop]]:
+                    meets[joint].add(loop)
+                    meets[loop].add(joint)
                 else:
                     fixed.update((joint, index.axis))
-                if index.axis in leader and not (at and whole[at] and whole[at - 1] is leader[index.axis]):
+                if index.axis in leader and not (at and loop and whole[at - 1] is leader[index.axis]):
                     fixed.add(leader[index.axis])
     waiting = list(fixed)
     while waiting:

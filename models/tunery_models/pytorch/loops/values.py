@@ -21,8 +21,10 @@ Element = Callable[[Read, Place], Scalar]
 
 # A formula that reads no memory is worked out wherever it is needed, if it has at most so many parts.
 _FREE_PARTS = 48
-_PLAIN = ("T.Cast", "T.Add", "T.Sub", "T.Mul", "T.Select", "T.if_then_else", "T.min", "T.max", "T.Not")
-_PLAIN += ("T.And", "T.Or", "T.LT", "T.LE", "T.EQ", "T.NE", "T.fma", "(", "{}")
+_PLAIN = (
+    *("T.Cast", "T.Add", "T.Sub", "T.Mul", "T.fma", "T.Select", "T.if_then_else", "T.min", "T.max"),
+    *("T.Not", "T.And", "T.Or", "T.LT", "T.LE", "T.EQ", "T.NE", "(", "{}"),
+)
 _NUMBERS = itertools.count()
 
 

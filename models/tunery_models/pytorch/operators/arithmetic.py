@@ -234,8 +234,8 @@ def _clamp(out: Like, x: Value, least: Any, most: Any) -> Value:
 
 @converts("where.self")
 def where(out: Like, condition: Value, chosen: Value, other: Value) -> Value:
-    def element(test: Scalar, *arms: Scalar) -> Scalar:
-        return select(test.to("bool"), *(x.to(out.dtype) for x in arms))
+    def element(test: Scalar, yes: Scalar, no: Scalar) -> Scalar:
+        return select(test.to("bool"), yes.to(out.dtype), no.to(out.dtype))
 
     value = pointwise(element, condition, chosen, other)
     # Such as the bias that an attention makes of a mask.
