@@ -92,8 +92,8 @@ class Executor:
             return
         memory = self._program.memories[number]
         if memory.source is None:
-            allocator = _allocator(count(shape) * itemsize(memory.dtype))
-            yield f"m{number} = {allocator}({_tuple(shape)}, {_tuple(strides_of(shape))}, torch.{memory.dtype})"
+            empty = _allocator(count(shape) * itemsize(memory.dtype))
+            yield f"m{number} = {empty}({_tuple(shape)}, {_tuple(strides_of(shape))}, torch.{memory.dtype})"
             self._held[number] = f"m{number}", shape
         elif memory.source.number >= len(self._program.inputs):
             self._held[number] = f"c{self._constants.number(number, shape)}", shape
