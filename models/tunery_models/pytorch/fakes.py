@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._sympy.functions import Max
 
 from tunery_core.script.allowlist import DTYPES, MATH
@@ -33,6 +33,9 @@ def size_of(size: Any) -> Size:
         return size
     if free_unbacked_symbols(size):
         raise Unsupported("data decides one of its sizes")
+    # A guard may say so without changing its spelling, and an axis of one element is broadcast.
+    if size.node.hint == 1 and statically_known_true(size == 1):
+        return 1
     return tidy(sympy.sympify(size.node.expr))
 
 
