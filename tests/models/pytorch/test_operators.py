@@ -155,7 +155,7 @@ DYNAMIC = {
     "an adaptive pool": lambda x: F.adaptive_max_pool2d(x, (3, 4), True),
     "a training norm": lambda x: F.batch_norm(x, x[0, :, 0, 0] * 1, x[0, :, 0, 1].abs(), training=True),
     "a dynamic margin": lambda x: F.pad(x, (x.shape[2] // 2, 1)),
-    "the last rows": lambda x: (x[:, :, -3:] + 1, x[:, :, x.shape[2] - 2] + 1),
+    "the last rows": lambda x: (x[:, :, -3:] + 1, x.select(2, x.shape[2] - 2) + 1),
 }
 
 

@@ -161,6 +161,13 @@ def _index_copy(out: Like, x: Value, axis: int, index: Value, new: Value) -> Val
     return _along(out, x, axis, index, new, None)
 
 
+@converts("index_fill")
+def _index_fill(out: Like, x: Value, axis: int, index: Value, fill: Any) -> Value:
+    """Unlike its kin, it counts a negative index from the end."""
+    x, new = _with_an_axis(x), fill if isinstance(fill, Value) else full((), x.dtype, fill)
+    return reshaped(_put(out, x, [*[None] * (axis % x.rank), _with_an_axis(index)], new, False), out.shape)
+
+
 @converts("index_add")
 def _index_add(out: Like, x: Value, axis: int, index: Value, new: Value, alpha: Any = 1) -> Value:
     scaled = new if alpha == 1 else applied(Scalar.__mul__, new.dtype, Like(new.shape, new.dtype), new, alpha)
