@@ -6,7 +6,8 @@ from typing import Any
 from tvm import tirx
 from tvm.s_tir import Schedule
 
-from tunery_core.ir import accesses, constant, find, scalars
+from tunery_core.bounds.integers import COMPARISONS
+from tunery_core.ir import accesses, constant, find, loads, scalars
 from tunery_rules.passes.split_edges import PARTITION_HINT
 
 LoopRV = Any
@@ -41,7 +42,13 @@ def is_guarded(sch: Schedule, loop: LoopRV) -> bool:
 
 def peel_edge(sch: Schedule, loop: LoopRV) -> None:
     """Confines a bounds test to the loop's ragged end. The test must depend on no outer loop."""
-    sch.annotate(loop, PARTITION_HINT, 1)
+    stmt = sch.get(loop)
+    inside = {own.loop_var for own in find(stmt, tirx.For)}
+    values = [access.value for access in accesses(stmt) if access.value is not None]
+    tests = (set(scalars(test)) for test in find(values, COMPARISONS) if not loads(test))
+    # TVM would also cut the loop at a triangle's edge, even where that lies outside it.
+    if not any(stmt.loop_var in used and used - inside for used in tests):
+        sch.annotate(loop, PARTITION_HINT, 1)
 
 
 def vectorize(sch: Schedule, loop: LoopRV, width: int, unroll: bool = False) -> None:
