@@ -1,6 +1,7 @@
 """Random PyTorch programs. They hold small whole numbers, so that no order of summation moves a result."""
 
 import contextlib
+import itertools
 import random
 import re
 from dataclasses import dataclass
@@ -92,7 +93,7 @@ _UPDATES = (
 _ENDINGS = ("{x}", "{x}", "{x}", "{x}.softmax({a})", "({x} / 8).tanh()", "{x}.mean({a})")
 # Tracing may change the strides of what is updated, so `Lowered` holds them to the traced ones instead.
 _CLOSE = {"rtol": 1e-5, "atol": 1e-5, "strides": False}
-_LARGEST, _MOST_ELEMENTS = 500, 4000
+_LARGEST, _MOST_ELEMENTS, _MOST_ATTEMPTS = 500, 4000, 200
 
 
 @dataclass(frozen=True)
@@ -158,8 +159,8 @@ class RandomProgram:
     def _line(self, templates):
         """Draws until PyTorch accepts one."""
         rng, name = self._rng, f"t{len(self._tensors)}"
-        while True:
-            template = rng.choice(templates)
+        for attempt in itertools.count():
+            template = rng.choice(templates) if attempt < _MOST_ATTEMPTS else "{x}.clamp(-3, 3)"
             for _ in range(6):
                 x = rng.choice(self._tensors[-2:] if rng.random() < 0.7 else self._tensors)
                 text = template.format(x=x, **self._fields(self._scope[x].ndim))

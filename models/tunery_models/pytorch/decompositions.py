@@ -124,7 +124,7 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *given: Any) -> Tensor:
     mask, mask_kind = (*given[15:], None, None)[:2]
 
     def attended(x: Tensor) -> Tensor:
-        operands = (x, x, x, width, heads, *projections, mask, False, True, mask_kind)
+        operands: Any = (x, x, x, width, heads, *projections, mask, False, True, mask_kind)
         return _heads_attention(*operands)[0]
 
     def fed(x: Tensor) -> Tensor:

@@ -175,7 +175,7 @@ def test_a_size_that_a_decomposition_fixes_is_fixed_throughout():
 
 @pytest.mark.parametrize("scheduled", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_a_long_sum_loses_no_digits(scheduled):
-    x = torch.rand(10**7, generator=_RANDOM) + 1
+    x = torch.rand(10**7, generator=torch.Generator().manual_seed(0)) + 1
     torch.testing.assert_close(
         Lowered(torch.mean, scheduled=scheduled)(x), x.double().mean().float(), rtol=2e-7, atol=0
     )

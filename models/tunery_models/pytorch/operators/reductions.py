@@ -49,7 +49,8 @@ def summed(x: Value, axes: Sequence[int]) -> Value:
         return reduced("sum", x, axes)
     # Parts cost a kernel, which would keep a norm from reading its rows again while they are in the cache.
     if isinstance(terms, int) and terms == x.size and (parts := _in_parts(x)):
-        return reshaped(summed(parts, range(parts.rank)), [1] * x.rank)
+        total = reduced("sum", cast(parts, "float64"), range(parts.rank))
+        return reshaped(cast(total, "float32"), [1] * x.rank)
     return cast(reduced("sum", cast(x, "float64"), axes), "float32")
 
 
