@@ -160,7 +160,7 @@ class RandomProgram:
         """Draws until PyTorch accepts one."""
         rng, name = self._rng, f"t{len(self._tensors)}"
         for attempt in itertools.count():
-            template = rng.choice(templates) if attempt < _MOST_ATTEMPTS else "{x}.clamp(-3, 3)"
+            template = rng.choice(templates) if attempt < _MOST_ATTEMPTS else "{x}.flatten()[:9] % 3"
             for _ in range(6):
                 x = rng.choice(self._tensors[-2:] if rng.random() < 0.7 else self._tensors)
                 text = template.format(x=x, **self._fields(self._scope[x].ndim))
