@@ -41,6 +41,8 @@ class Kernel:
     point: int = 0
     # A rough guess at one call's seconds, on any scale that the model's kernels share.
     work: float | None = None
+    # The part of the full budget that it can earn. Less than all, at a size that no call has had yet.
+    effort: float = 1
 
     @property
     def name(self) -> str:

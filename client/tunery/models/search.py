@@ -46,15 +46,18 @@ def search(backend: Backend, tally: Tally, asked: JobRequest, *, rivals: bool = 
         jobs.run(dict.fromkeys(kernels, asked.trials or limits.DEFAULT_EMULATED_TRIALS), asked.retune)
         return
     most, guesses = asked.trials or limits.DEFAULT_TRIALS, tally.guessed_shares()
-    given = {k: budget(guesses.get(k, 0), most, k in guesses) for k in kernels}
+
+    def earned(kernel: Kernel, share: float) -> int:
+        return budget(share, max(min(most, _FEWEST), math.ceil(most * kernel.effort)), kernel in guesses)
+
+    given = {k: earned(k, guesses.get(k, 0)) for k in kernels}
     jobs.run(given, retune=False)
     if retune := asked.retune:
         given = dict.fromkeys(kernels, 0)
     while owed := {
         k: trials
         for k, share in tally.shares().items()
-        if (trials := budget(share, most, k in guesses)) > given[k]
-        and (share >= _LIGHT or k not in guesses or retune)
+        if (trials := earned(k, share)) > given[k] and (share >= _LIGHT or k not in guesses or retune)
     }:
         jobs.run(owed, retune, needed=False)
         given, retune = given | owed, False

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.source import LocalSource
 
 from tunery.pytorch import store
 from tunery.pytorch.graphs import Inputs, Whole
@@ -45,11 +46,13 @@ class Key:
 
     def keep(self, whole: Whole) -> None:
         if self._path:
-            known = self._sizes and self._sizes[0].node.shape_env
-            guards = known and known.produce_guards_expression(
-                self._sizes, guards=known.get_pruned_guards(self._sizes)
-            )
-            store.keep(self._path, _Entry(whole, guards or None))
+            store.keep(self._path, _Entry(whole, self._guards() if self._sizes else None))
+
+    def _guards(self) -> str | None:
+        """PyTorch's own way joins them with no parentheses around an `or`."""
+        known, names = self._sizes[0].node.shape_env, [LocalSource(f"t{n}") for n in range(len(self._sizes))]
+        guards = known.produce_guards(self._sizes, names, guards=known.get_pruned_guards(self._sizes))
+        return " and ".join(f"({guard})" for guard in guards) or None
 
 
 def _is_plain(node: fx.Node) -> bool:

@@ -18,6 +18,8 @@ Point = Mapping[Any, int]
 # Dynamic sizes are tuned at some of these, whatever the first call had, so that people share their results.
 _LADDER = (2, 16, 128, 1024, 8192, 65536)
 _POINTS = 3
+# The part of the budget for any but the first, whose winners they start from.
+_ELSEWHERE = 1 / 4
 # A point is passed over if a kernel would take both this long there, and so many times its first call.
 _LONG_SECONDS, _LONGER = 0.03, 4
 _ATTRIBUTES = 'T.func_attr({"tirx.noalias": True'
@@ -57,7 +59,9 @@ def _at(kernel: Kernel, steps: Sequence[Step], point: Point, number: int) -> Ker
         read(prepare(kernel.script), shape)
     except BadInput as error:
         return replace(kernel, problem=error.cause)
-    return replace(kernel, shape=shape, point=number, work=_seconds(step, point))
+    return replace(
+        kernel, shape=shape, point=number, work=_seconds(step, point), effort=_ELSEWHERE if number else 1
+    )
 
 
 def _seconds(step: Step, point: Point) -> float:

@@ -207,3 +207,14 @@ def test_graphs_that_need_gradients_run_in_pytorch_with_one_notice(compiled, rep
         compiled(function)(x).backward()
     assert_close(x.grad, x.sin().exp() * x.cos())
     assert len(notices) == 1 and not reports
+
+
+@pytest.mark.thorough
+def test_a_view_of_an_input_whose_gaps_are_dynamic(compiled, reports):
+    def function(x):
+        return x[1:], x.sin()
+
+    ours = compiled(function, dynamic=True)
+    for rows, pitch in (4, 9), (6, 13):
+        assert_as_eager(ours, function, torch.randn(rows, pitch)[:, :5])
+    assert len(reports) == 1 and not left_in(reports)
