@@ -43,6 +43,7 @@ def as_array(value: Any) -> Array:
         tensor = value.detach().cpu().contiguous()
         # NumPy has no bfloat16 or float8 of its own, so those go by their bytes.
         # By DLPack, since `numpy()` would make the tensor's storage one that can't be resized.
-        raw = np.from_dlpack(tensor.reshape(-1).view(torch.uint8))
+        # With one element or none, a contiguous tensor may have any stride.
+        raw = np.from_dlpack(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8))
         return raw.view(str(tensor.dtype).removeprefix("torch.")).reshape(tuple(tensor.shape))
     return np.asarray(value.numpy() if hasattr(value, "numpy") else value)

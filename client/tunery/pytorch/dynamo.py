@@ -10,7 +10,7 @@ from torch._dynamo.exc import RestartAnalysis
 from tunery.pytorch import notices
 from tunery.pytorch.graphs import Inputs, compiled
 from tunery.pytorch.keys import Key
-from tunery.pytorch.options import Request
+from tunery.pytorch.options import Options, Request
 from tunery.pytorch.tracing import traced
 from tunery.pytorch.weights import addresses_of, can_watch
 from tunery_core.errors import Error
@@ -38,12 +38,12 @@ class Backend:
         mode: str | None = None,
     ) -> Function:
         """The modes are Inductor's, and mean nothing here."""
-        if id(options) not in self._requests:
-            self._requests[id(options)] = Request(options)
+        request = self._requests.get(id(options))
+        # A caller may change its dict, and pass it again.
+        if not request or request.options != Options.checked(dict(options or {})):
+            request = self._requests[id(options)] = Request(options)
         try:
-            if not _needs_gradients(graph) and (
-                run := _compiled(graph, example_inputs, self._requests[id(options)])
-            ):
+            if not _needs_gradients(graph) and (run := _compiled(graph, example_inputs, request)):
                 return run
         except RestartAnalysis:
             raise
@@ -77,13 +77,10 @@ def _compiled(graph: fx.GraphModule, example_inputs: Sequence[Any], request: Req
     if own.module is None:
         return None
     own.inner, whole = compiled(own.module, inputs if own.has_same_inputs else Inputs(inputs.device), request)
-    placeholders = own.module.graph.find_nodes(op="placeholder")
-    copies = own.module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    written = [placeholders.index(node.args[0]) for node in copies if own.has_same_inputs]
     if whole and own.stands_alone:
         key.keep(whole)
-        return _apart(_running(own.inner), graph, example_inputs, written)
-    return _apart(own.wrapper, graph, example_inputs, written)
+        return _apart(_running(own.inner), graph, example_inputs, own.written)
+    return _apart(own.wrapper, graph, example_inputs, own.written)
 
 
 def _running(checked: Any) -> Function:

@@ -102,6 +102,46 @@ def test_inputs_that_overlap_in_a_later_call(compiled):
     assert_close((ours(mine[:6], mine[2:]), mine), (shifted(theirs[:6], theirs[2:]), theirs))
 
 
+def test_inputs_that_overlap_in_the_first_call_and_otherwise_later(compiled):
+    def shifted(x, y):
+        x.add_(1)
+        return x * y
+
+    ours, mine, theirs = compiled(shifted), torch.arange(8.0), torch.arange(8.0)
+    with pytest.warns(FallbackWarning, match="overlaps another"):
+        assert_close(ours(mine[:4], mine[2:6]), shifted(theirs[:4], theirs[2:6]))
+    assert_close((ours(mine[:4], mine[1:5]), mine), (shifted(theirs[:4], theirs[1:5]), theirs))
+    assert_as_eager(ours, shifted, torch.randn(4), torch.randn(4))
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_a_result_too_short_for_its_stride_to_matter_comes_from_kernels(rows, compiled, monkeypatch):
+    def function(x):
+        return x * 2, (x * 2)[:rows, 0]
+
+    monkeypatch.delattr("tunery.pytorch.checked.Checked._in_pytorch")
+    assert_as_eager(compiled(function), function, torch.randn(2, 4))
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_a_subclass_of_tensor(compiled, reports):
+    ours, x = compiled(lambda x: x * 2 + 1), torch.randn(4).as_subclass(Tagged)
+    for result in ours(x), ours(x):
+        assert type(result) is Tagged and torch.allclose(result, x * 2 + 1)
+    assert reports and not left_in(reports)
+
+
+def test_options_that_are_changed_and_passed_again(reports):
+    options, later = {"report": reports.append}, []
+    torch.compile(lambda x: x.sinh() + 3, backend="tunery", options=options)(torch.ones(3))
+    options["report"] = later.append
+    torch.compile(lambda x: x.sinh() + 4, backend="tunery", options=options)(torch.ones(3))
+    assert len(reports) == len(later) == 1
+
+
 def test_autograd_is_told_of_a_write_in_place(compiled):
     ours, cache = compiled(lambda cache, at, x: cache.index_copy_(0, at, x).sum()), torch.zeros(4, 2)
     for _ in range(2):
