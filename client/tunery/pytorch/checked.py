@@ -41,9 +41,11 @@ class Checked:
         """Both sides write only to copies."""
         try:
             expected = Expectation(Eager(self._listing, self._listing.outputs, self._written), arguments)
-        except RuntimeError:
-            # The inputs are at fault, and the caller gets PyTorch's own error.
-            return self._in_pytorch(*arguments)
+        except RuntimeError as error:
+            # If the inputs are at fault, the caller gets PyTorch's own error, and the next call is checked.
+            results, self.run = self._in_pytorch(*arguments), self._in_pytorch
+            warn(f"it can't be checked: {last_line(error)}")
+            return results
         executor, own = self._executor(), with_copies(arguments, self._written)
         try:
             results = executor.run(*own)
