@@ -140,7 +140,7 @@ class Arguments:
     def none_to_write(self, written: Collection[int]) -> Expr:
         return all_in_turn([self._counts[position] == 0 for position in written])
 
-    def in_their_places(self, places: Sequence[str], written: Collection[int]) -> list[Stmt]:
+    def in_their_places(self, places: Sequence[str], written: Collection[int], any_byte: bool) -> list[Stmt]:
         steps: list[Stmt] = []
         first = min(self._tensors)
         for position, tensor in self._tensors.items():
@@ -150,9 +150,8 @@ class Arguments:
                 _get(tensor, f, "int32") == _get(self._tensors[first], f, "int32")
                 for f in (Field.DEVICE_TYPE, Field.DEVICE_ID)
             ]
-            step = tirx.Select(
-                kind == _DEVICE_TYPES["cpu"], int64(self._itemsize(position)), int64(limits.DEVICE_ALIGNMENT)
-            )
+            on_cpu = int64(1 if any_byte else self._itemsize(position))
+            step = tirx.Select(kind == _DEVICE_TYPES["cpu"], on_cpu, int64(limits.DEVICE_ALIGNMENT))
             empty = self._counts[position] == 0
             aligned = tirx.And(self._address(position) & (step - 1) == 0, self._address(position) != 0)
             steps += [

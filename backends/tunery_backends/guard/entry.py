@@ -59,6 +59,8 @@ class Guard:
     params: Sequence[Var]
     written: Sequence[int]
     definition: Definition | None = None
+    # Whether a CPU's array may begin inside an element's width, as weights in a mapped file do.
+    any_byte: bool = False
 
     @functools.cached_property
     def number_types(self) -> dict[int, type]:
@@ -104,7 +106,7 @@ class Guard:
         arguments = Arguments(self.params, given, widen)
         steps = [*arguments.of_their_kinds(params[2]), *arguments.of_their_shapes()]
         steps += [when(arguments.none_to_write(self.written), answer(False))]
-        steps += arguments.in_their_places(places, self.written)
+        steps += arguments.in_their_places(places, self.written, self.any_byte)
         if known := self.definition:
             sizes = Sizes(known.func, widen)
             steps += [*arguments.as_asserted(asserted(known.canonical)), *sizes.lengths_not_negative()]

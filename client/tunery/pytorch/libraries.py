@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -63,7 +63,8 @@ class _Library:
         try:
             if not path.exists():
                 with store.writing(path) as draft:
-                    shipping.write_library(self._result, *self._functions[name], draft)
+                    func, guard = self._functions[name]
+                    shipping.write_library(self._result, func, replace(guard, any_byte=True), draft)
             if path not in _LOADED:
                 _LOADED[path] = shipping.load_library(path, _pytorchs_own())
         except (RuntimeError, OSError) as error:

@@ -52,6 +52,16 @@ def test_a_graph_is_tuned_once_and_then_comes_from_the_disk(compiled, reports, m
     assert (reports[1].trials, reports[1].kernels[0].result.id) == (0, kernel.result.id)
 
 
+def test_weights_may_begin_at_any_byte_as_in_a_mapped_file(compiled):
+    model, x = nn.Linear(64, 48), torch.randn(9, 64)
+    want, ours = model(x), compiled(model)
+    for skipped in (1, 2, 4):
+        memory = bytearray(skipped) + model.weight.numpy().tobytes()
+        model.weight.data = torch.frombuffer(memory, dtype=torch.float32, offset=skipped).view(48, 64)
+        assert model.weight.data_ptr() % 8 == skipped
+        assert_close(ours(x), want)
+
+
 @pytest.mark.thorough
 def test_a_graph_from_the_disk_keeps_its_guards(compiled, reports):
     def function(x):
