@@ -93,7 +93,7 @@ def best(
     output: options.Output = None,
     as_json: AsJson = False,
 ) -> None:
-    """Look up the best known schedule of each function, or of a model's kernels. Never tunes."""
+    """Look up the best of each function, or of a model. Never tunes."""
     asked: dict[str, Any] = {"target": target, "emulate": emulate, "pack": pack}
     if _is_model([file], function):
         from tunery.models.command import best_onnx

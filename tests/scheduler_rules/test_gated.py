@@ -198,14 +198,24 @@ def test_no_cpu_kernel_is_wrong(seed):
     check(script, oracle, CPU, hint, [{symbol: rng.choice(SIZES) for symbol in analysis.sizes}], **shape)
 
 
+def fits(rule, analysis, hint):
+    with contextlib.suppress(InvalidHint):
+        return rule.estimate(analysis, H100, hint) > 0
+    return False
+
+
 @pytest.mark.seeds(one_in=4)
 def test_no_gpu_kernel_is_wrong(seed):
-    rng, shape = random.Random(seed), {}
+    rng = random.Random(seed)
     rule = rules()[["cuda_wgmma", "cuda_mma", "cuda_contraction", "cuda_wgmma", "cuda_wmma"][seed % 5]]
     dtypes = ["float16", "float16", "bfloat16", *["int8"] * (rule.name != "cuda_wgmma")]
-    script, oracle = random_gated(rng, shape, dtypes)
-    analysis = analysis_of(script, **shape)
-    proposed, hint = list(rule.propose(analysis, H100)), None
+    proposed, hint = [], None
+    # Two accumulators and a ragged epilogue may need more registers than any of a rule's hints has.
+    for _ in range(5):
+        script, oracle = random_gated(rng, shape := {}, dtypes)
+        analysis = analysis_of(script, **shape)
+        if proposed := [own for own in rule.propose(analysis, H100) if fits(rule, analysis, own)]:
+            break
     for attempt in range(200):
         if hint is None:
             drawn = planning.hint_data(rule, rng.choice(proposed))
