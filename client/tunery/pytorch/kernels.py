@@ -29,8 +29,12 @@ class Found:
 
 
 def backend_for_pytorch() -> Backend:
-    """A CPU's kernels are for as many threads as PyTorch has."""
-    return default_backend(min(torch.get_num_threads(), physical_cores()))
+    return default_backend(_threads())
+
+
+def _threads() -> int:
+    """A CPU's kernels are for as many as PyTorch has."""
+    return min(torch.get_num_threads(), physical_cores())
 
 
 def find(kernels: Sequence[Kernel], request: Request, device: Any) -> Found:
@@ -64,8 +68,7 @@ def find(kernels: Sequence[Kernel], request: Request, device: Any) -> Found:
 
 def _target(backend: Backend, device: Any) -> str:
     """This very device, if the server knows it. Otherwise any that is like it."""
-    threads = min(torch.get_num_threads(), physical_cores())
-    own = _own(local_devices(device.type, threads, lambda target: None), device)
+    own = _own(local_devices(device.type, _threads(), lambda target: None), device)
     try:
         return backend.lookup_device(Question(target=own.name)).name
     except (BadInput, NotFound):
@@ -75,12 +78,12 @@ def _target(backend: Backend, device: Any) -> str:
 def _own(devices: Sequence[Device], device: Any) -> Device:
     if device.type == "cpu":
         return devices[0]
-    capability = "".join(map(str, torch.cuda.get_device_capability(device)))
-    return next((own for own in devices if own.isa.removeprefix("sm_").rstrip("a") == capability), devices[0])
+    return next((own for own in devices if _has_architecture(device, own.isa)), devices[0])
 
 
 def _runs_on(target: Any, device: Any) -> bool:
-    if device.type == "cpu":
-        return runs_here(target)
-    capability = "".join(map(str, torch.cuda.get_device_capability(device)))
-    return str(target.get("arch")).removeprefix("sm_").rstrip("a") == capability
+    return runs_here(target) if device.type == "cpu" else _has_architecture(device, str(target.get("arch")))
+
+
+def _has_architecture(gpu: Any, name: str) -> bool:
+    return name.removeprefix("sm_").rstrip("a") == "".join(map(str, torch.cuda.get_device_capability(gpu)))
