@@ -5,10 +5,11 @@ from collections.abc import Collection
 
 from tvm import ir, tirx
 
-from tunery_core.ir import call_name, dtype_of, find, rewrite, sequence, statements, substitute
+from tunery_core.ir import call_name, dtype_of, find, loads, rewrite, sequence, statements, substitute
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 
 _MOST_COPIED_NODES = 1024
+_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max)
 
 
 def with_large_names_held(func: PrimFunc, scope: str = "local") -> PrimFunc:
@@ -31,6 +32,36 @@ def with_large_names_held(func: PrimFunc, scope: str = "local") -> PrimFunc:
         else:
             sizes[bind.var] = size
     return func.with_body(held(func.body, large, scope)) if large else func
+
+
+def with_scaled_ranges_held(func: PrimFunc, scope: str = "local") -> PrimFunc:
+    """TVM takes a float for an integer where it scales a known range by a factor of unknown sign.
+
+    Ranges come from indices and from choices. It works them out for the names that read no memory.
+    """
+    ranged: dict[Var, bool] = {}
+
+    def has_range(node: Expr) -> bool:
+        if isinstance(node, ir.Var):
+            return ranged.get(node, dtype_of(node).startswith(("int", "uint")))
+        if isinstance(node, tirx.Cast):
+            return has_range(node.value)
+        if isinstance(node, tirx.Select):
+            return not any(isinstance(arm, ir.Call) for arm in (node.true_value, node.false_value))
+        return isinstance(node, _ARITHMETIC) and (has_range(node.a) or has_range(node.b))
+
+    def scales(node: Expr) -> bool:
+        factors = (node.a, node.b)
+        by_constant = any(isinstance(factor, tirx.FloatImm) for factor in factors)
+        return "float" in dtype_of(node) and not by_constant and any(map(has_range, factors))
+
+    failing = set()
+    for bind in (bind for bind in find(func.body, tirx.Bind) if isinstance(bind.var.ty, ir.PrimType)):
+        is_pure = not loads(bind.value)
+        if is_pure and any(map(scales, find(bind.value, (tirx.Mul, tirx.Div)))):
+            failing.add(bind.var)
+        ranged[bind.var] = is_pure and bind.var not in failing and has_range(bind.value)
+    return func.with_body(held(func.body, failing, scope)) if failing else func
 
 
 def held(body: Stmt, names: Collection[Var], scope: str = "local") -> Stmt:

@@ -14,6 +14,7 @@ from tests.support.samples import (
     assert_close,
     buffer,
     call,
+    compile_script,
     compiled,
     function,
     script_of,
@@ -149,6 +150,17 @@ def test_functions_beside_what_runs_lane_by_lane_keep_their_values_and_their_gua
     call(module := compiled(elementwise(formula, V.size), HINT), [x, y, z])
     assert_close(z, BESIDE[formula](x.astype("float64"), y.astype("float64")))
     assert not library_calls(module.inspect_source("asm"))
+
+
+@pytest.mark.parametrize("operator", "*/")
+def test_a_name_may_scale_an_index_by_a_factor_of_unknown_sign(operator):
+    body = "for v in range(100):\n  scale: T.let[T.float32] = x[v]\n"
+    body += f"  angle: T.let[T.float32] = T.float32(v) {operator} scale\n  z[v] = angle * angle + angle"
+    script = function(f"{buffer('x', V.shape)}, {buffer('z', V.shape)}", body)
+    x, z = np.random.default_rng(0).uniform(-3, 3, (2, V.size)).astype("float32")
+    call(compile_script(script, CPU.target), [x, z])
+    angle = V * x.astype("float64") if operator == "*" else V / x.astype("float64")
+    assert_close(z, angle * angle + angle)
 
 
 def softplus(x):

@@ -13,7 +13,7 @@ from tunery_core.cpu.arithmetic import STACK, with_true_arithmetic, without_bflo
 from tunery_core.cpu.wrapping import with_wrapping_loops_scalar
 from tunery_core.devices import Device, target_for
 from tunery_core.ir import call_name, dtype_of, find, numpy_dtype, substitute
-from tunery_core.names import with_large_names_held
+from tunery_core.names import with_large_names_held, with_scaled_ranges_held
 from tunery_core.nodes import PrimFunc, Var
 from tunery_core.packing import packs_of, without_packers
 from tunery_core.quotients import with_safe_quotients
@@ -55,13 +55,14 @@ def for_cpu(func: PrimFunc) -> PrimFunc:
 
 def mended_for_cpu(func: PrimFunc) -> PrimFunc:
     """The same function, respelled where TVM or LLVM would miscompile it."""
-    func = with_true_arithmetic(with_safe_quotients(func))
-    return with_wrapping_loops_scalar(with_large_names_held(func, STACK))
+    func = with_large_names_held(with_true_arithmetic(with_safe_quotients(func)), STACK)
+    return with_wrapping_loops_scalar(with_scaled_ranges_held(func, STACK))
 
 
 def stock_tvm_miscompiles(func: PrimFunc) -> bool:
     """Might stock TVM get its indices or its named values wrong? Its arithmetic is its own in any case."""
-    mended = with_wrapping_loops_scalar(with_large_names_held(with_safe_quotients(func)))
+    named = with_scaled_ranges_held(with_large_names_held(with_safe_quotients(func)))
+    mended = with_wrapping_loops_scalar(named)
     return not without_bfloat16_names(mended.body).same_as(func.body)
 
 

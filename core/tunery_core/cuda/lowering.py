@@ -33,7 +33,7 @@ from tunery_core.evaluate import evaluate
 from tunery_core.float8 import with_float8_as_bytes
 from tunery_core.gpus import arch_of
 from tunery_core.ir import call_name, dtype_of, find, intermediates, scalars, statements, top_level, with_root
-from tunery_core.names import with_large_names_held
+from tunery_core.names import with_large_names_held, with_scaled_ranges_held
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 from tunery_core.quotients import with_safe_quotients
 from tunery_core.wire import Json
@@ -93,7 +93,7 @@ def lower(func: PrimFunc, target: Json, pass_config: Json, *, explicit_fma: bool
 def mended(func: PrimFunc, arch: int | None, *, same_signature: bool = True) -> PrimFunc:
     """What TVM is given to lower, alone or in a model. With an `arch`, sums of products are fused."""
     func = with_large_names_held(before_lowering(with_safe_quotients(with_index_checks(func, on_gpu=True))))
-    func = with_float8_as_bytes(func, same_signature=same_signature)
+    func = with_float8_as_bytes(with_scaled_ranges_held(func), same_signature=same_signature)
     return func if arch is None else with_fused_accumulations(func, arch)
 
 
