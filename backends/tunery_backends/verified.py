@@ -17,6 +17,20 @@ from tunery_core.versions import tvm_version
 from tunery_core.wire import Result
 
 
+def check_buildable(result: Result) -> None:
+    if result.verified_on is None:
+        raise Error(
+            f"result {result.id} is a plan, so it can't be built or saved; tune it on a GPU, or "
+            f"emulate a smaller shape. It {why_a_plan(result)}"
+        )
+    if result.tvm_version != tvm_version():
+        raise Error(
+            f"result {result.id} was verified with TVM {result.tvm_version}, and this is {tvm_version()}"
+        )
+    if result.definition is None:
+        raise Error(f"result {result.id} has no `definition` to check a call against; upgrade the server")
+
+
 @dataclass(frozen=True, eq=False)
 class Verified:
     definition: Definition
@@ -25,17 +39,8 @@ class Verified:
 
     @classmethod
     def of(cls, result: Result, names: Sequence[str] = ()) -> "Verified":
-        if result.verified_on is None:
-            raise Error(
-                f"result {result.id} is a plan, so it can't be built or saved; tune it on a GPU, or "
-                f"emulate a smaller shape. It {why_a_plan(result)}"
-            )
-        if result.tvm_version != tvm_version():
-            raise Error(
-                f"result {result.id} was verified with TVM {result.tvm_version}, and this is {tvm_version()}"
-            )
-        if result.definition is None:
-            raise Error(f"result {result.id} has no `definition` to check a call against; upgrade the server")
+        check_buildable(result)
+        assert result.definition is not None
         func, tuned = canonical_function(result.workload, result.definition), tuple(result.shape.values())
         return cls(
             Definition(func, scheduled_function(result), tuned, backend_of(result.target).kind), list(names)

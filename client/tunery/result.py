@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from pydantic import Field
 
+from tunery.folder import replacing
+from tunery_backends.shipping.manifest import loader_of, plain_name
 from tunery_core import wire
 from tunery_core.interrupts import interrupts
 
@@ -69,6 +71,10 @@ class ResultSet(tuple[Result, ...]):
         """As `Result.save`, with a library for each size and a loader that picks the nearest."""
         # TVM's imports pass over some errors.
         with interrupts():
-            from tunery.shipping.save import save
+            from tunery_backends.shipping.files import check_results, write_files
 
-        return save(self, Path(folder), name)
+        check_results(self)
+        name = plain_name(name)
+        with replacing(Path(folder), name) as staging:
+            write_files(self, self[0].parameters, staging, name)
+        return loader_of(Path(folder), name)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tunery.misses import listed_shapes
 from tunery.scripts import read_file, shapes_for
-from tunery.shipping.folder import plain_name
+from tunery_backends.shipping.manifest import plain_name
 from tunery_core.errors import BadInput
 from tunery_core.script.functions import Function, functions_of
 from tunery_core.shapes import parse_shape

@@ -11,9 +11,9 @@ from tunery import display, options
 from tunery.admin import AsJson
 from tunery.backend import default_backend, follow, inputs_for, job_requests, submitted
 from tunery.fallback import fallback_notice
+from tunery.folder import check_folder
 from tunery.result import Result as Tuned
 from tunery.result import ResultSet
-from tunery.shipping.folder import check_folder
 from tunery.subjects import Subject, subjects_in
 from tunery_core.errors import BadInput, Error
 from tunery_core.settings import load_settings

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from tunery import display
 from tunery.backend import default_backend
+from tunery.folder import check_folder
 from tunery.models.library import save_module
 from tunery.models.report import ModelReport
 from tunery.models.table import show_misses, show_table
 from tunery.models.tuning import look_up_module, tune_module
-from tunery.shipping.folder import check_folder
 from tunery_core.errors import BadInput, TuningFailed
 from tunery_core.wire import JobRequest, Question
 from tunery_models.graph import Module

@@ -6,10 +6,11 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from tunery.folder import replacing
 from tunery.models.contents import contents_of
-from tunery.shipping.folder import loader_of, plain_name, replacing
-from tunery.shipping.loader import loading
 from tunery_backends.registry import backend_of
+from tunery_backends.shipping.loader import loading
+from tunery_backends.shipping.manifest import loader_of, plain_name, write_manifest
 from tunery_core.coverage import sample_of
 from tunery_core.errors import Error, TuningFailed
 from tunery_core.ir import scalars
@@ -106,7 +107,7 @@ def save_module(tuned: Module, folder: Path, name: str) -> Path:
         device=backend.kind,
         library=library,
     )
-    with replacing(folder, name, results) as staging:
+    with replacing(folder, name) as staging:
         try:
             source = backend.models.export(tuned, (staging / library).absolute())
         except (RuntimeError, ValueError) as error:
@@ -114,6 +115,7 @@ def save_module(tuned: Module, folder: Path, name: str) -> Path:
         (staging / f"{name}.{backend.suffix}").write_text(source, "utf-8")
         (staging / f"{name}.scheduled.py").write_text(f"{tuned.script()}\n", "utf-8")
         loader_of(staging, name).write_text(text, "utf-8")
+        write_manifest(results, staging, name)
     return loader_of(folder, name)
 
 

@@ -17,9 +17,9 @@ from tests.support.models import relax_module
 from tests.support.pipelines import LLAMA, Shelf, replaced
 from tests.support.samples import CPU, compile_script
 from tests.support.sass import sass
-from tunery.shipping.loader import loading
 from tunery_backends.cuda.shipping import gpu_sources
 from tunery_backends.cuda.stock_build import cubin_of
+from tunery_backends.shipping.loader import loading
 from tunery_core.cuda.lowering import lower
 from tunery_core.cuda.program import Binary
 from tunery_core.gpus import catalogue_device

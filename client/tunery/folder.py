@@ -1,4 +1,4 @@
-"""Names a kernel's files, and puts all of them or none into a folder, without harming any other."""
+"""Puts all of a kernel's files or none into a folder, without harming any other."""
 
 import contextlib
 import fcntl
@@ -6,14 +6,14 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from tunery_backends.shipping.manifest import Manifest, loader_of
 from tunery_core.errors import BadInput, Error
 from tunery_core.interrupts import interrupts
-from tunery_core.wire import Frozen, Json, Result
 
 _STAGING = re.compile(r"\.tunery-\w{8}")
 _FORWARDER = """\
@@ -26,22 +26,6 @@ globals().update(run_path(str(loader), run_name=__name__), __file__=__file__)
 """
 
 
-class Manifest(Frozen):
-    """`NAME.json`. `files` are all that belong to the kernel, and all that saving it again may replace."""
-
-    files: list[str]
-    results: list[Json]
-
-
-def plain_name(text: str) -> str:
-    """Fit for a file on any system, and for `import`."""
-    return re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")[:80] or "kernel"
-
-
-def loader_of(folder: Path, name: str) -> Path:
-    return folder / f"load_{name}.py"
-
-
 def check_folder(folder: Path) -> None:
     """Before tuning, so that nobody waits for files that can't be written."""
     if not any(map(shutil.which, ("g++", "gcc", "clang++", "clang", "c++", "cc"))):
@@ -51,19 +35,16 @@ def check_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(folder: Path, name: str, results: Sequence[Result]) -> Iterator[Path]:
-    """Yields a folder to fill with all but the manifest. Its files then replace the old ones."""
+def replacing(folder: Path, name: str) -> Iterator[Path]:
+    """Yields a folder to fill, with the manifest too. Its files then replace the old ones."""
     with interrupts() as interrupt, _staging(folder) as staging:
         yield staging
         manifest, old = f"{name}.json", _files_of(folder, name)
-        new = {manifest, *(file.name for file in staging.iterdir())}
+        new = {file.name for file in staging.iterdir()}
         if taken := sorted(file for file in new - old if os.path.lexists(folder / file)):
             raise BadInput(
                 f"{folder / taken[0]} exists and is not this kernel's; move it, or use another folder"
             )
-        long = {"script", "definition", "source", "trace", "packing"}
-        listed = Manifest(files=sorted(new), results=[result.model_dump(exclude=long) for result in results])
-        (staging / manifest).write_text(listed.model_dump_json(indent=2) + "\n", "utf-8")
         moves = _prepared_moves(staging, name, Manifest(files=sorted(new | old), results=[]))
         interrupt.hold()
         for source, target in moves[:-1]:
