@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NEWEST := .venv/newest
+GENERATOR := .venv/generator
 PYTEST := pytest --numprocesses 2 --dist worksteal
 
 .PHONY: install demo test test-rest test-all test-newest lint torch bytecode bench bench-libraries bench-service gpu-bundle gpu-rehearsal lock programs
@@ -22,13 +23,18 @@ torch: install
 demo: install
 	$(BIN)/python examples/demo.py
 
-programs:
+programs: $(GENERATOR)/bin/openapi-python-client
 	@missing=$$(for name in redis-server chromium curl g++ git pgbouncer; do PATH=$$PATH:/usr/sbin command -v $$name >/dev/null || echo $$name; done; \
 		command -v qemu-aarch64 >/dev/null || echo qemu-user; \
 		command -v aarch64-linux-gnu-gcc >/dev/null || echo gcc-aarch64-linux-gnu libc6-dev-arm64-cross; \
 		command -v initdb >/dev/null || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || echo postgresql); \
 		[ -z "$$missing" ] || .ci/install-packages --no-install-recommends $$missing
 	@.ci/install-validators
+
+# In an environment of its own, since it wants an older Typer.
+$(GENERATOR)/bin/openapi-python-client: | install
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(GENERATOR)
+	$(BIN)/uv pip install --quiet --python $(GENERATOR) openapi-python-client==0.29.1
 
 # The tests start hundreds of processes, and some machines forbid each to cache its bytecode.
 bytecode: install

@@ -20,7 +20,7 @@ from tests.support.samples import workload
 from tests.support.stocked import VERSIONS, matmul
 from tunery_core.devices import cpu_device
 from tunery_core.gpus import catalogue_device
-from tunery_core.wire import TokenRequest
+from tunery_core.upkeep import TokenRequest
 from tunery_db import fleet, tables, tokens
 from tunery_db.database import Database
 from tunery_db.records import digest
@@ -52,7 +52,7 @@ def fill(db: Database, count: int) -> None:
     script, chance, now = workload(matmul(64)).script, random.Random(0), time.time()
     rows: dict[sa.Table, list[dict[str, object]]] = {
         tables.metadata.tables[name]: []
-        for name in ("workloads", "results", "bests", "summaries", "jobs", "tasks", "trials")
+        for name in ("workloads", "names", "results", "bests", "summaries", "jobs", "tasks", "trials")
     }
     for n in range(count):
         device, status, at = DEVICES[n % 4], UNFINISHED.get(n % 100, "succeeded"), now - count + n
@@ -61,6 +61,7 @@ def fill(db: Database, count: int) -> None:
         slot |= {"pack": False}
         made = {"name": name, "symbols": [], "created_at": at}
         rows[tables.workloads].append({"key": digest(n), "script": script, "family": "", **made})
+        rows[tables.names].append({"workload": digest(n), **made})
         rows[tables.jobs].append(
             {**slot, **made, "id": f"job{n}", "status": status, "result": f"result{n}" if won else None}
             | {"rules_version": 1, "trials": TRIALS_EACH, "trials_total": TRIALS_EACH, "retune": False}
@@ -128,9 +129,9 @@ def pages(db: Database, count: int) -> dict[str, str]:
     queries += [f"device={device}&operator=gemm&dtype=float16&q=layer&sort=gbs"]
     found = {path: path for path in paths + [f"/results?{query}" for query in queries]}
     for sort, column in SORTS.items():
-        deep = bests.select(db, bests.Selection(sort=column, descending=False), count)[-41]
+        deep = bests.select(db, bests.Selection(None, sort=column, descending=False), count)[-41]
         found[f"/results?sort={sort}"] = f"/results?sort={sort}"
-        after = quote(f"{getattr(deep, column)}~{deep.result}")
+        after = quote(f"{getattr(deep, column)}~{deep.result}.{deep.project}")
         found[f"/results?sort={sort}, the last page"] = f"/results?sort={sort}&order=asc&after={after}"
     return found | {
         "/results?q=(one name)": f"/results?q=_{middle}_",

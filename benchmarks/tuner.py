@@ -26,9 +26,10 @@ from tunery_core.script.source import prepare
 from tunery_core.tensors import Array
 from tunery_core.versions import tvm_version
 from tunery_core.wire import Trial
-from tunery_db import jobs, results, tables
+from tunery_db import jobs, tables
 from tunery_db.database import Database
 from tunery_db.records import Order
+from tunery_db.trials import job_trials
 from tunery_rules import RULES_VERSION
 from tunery_worker.worker import Worker
 
@@ -90,7 +91,7 @@ class Tuner:
         with self._db.read() as connection:
             stored = [at - start for at in connection.execute(times.order_by(tables.trials.c.id)).scalars()]
         result = tunery.Result.model_validate(dict(job.best))
-        return Tuned(result, seconds, results.job_trials(self._db, job.id), stored)
+        return Tuned(result, seconds, job_trials(self._db, job.id), stored)
 
 
 @contextlib.contextmanager

@@ -5,21 +5,22 @@ import contextlib
 import importlib.metadata
 import logging
 from collections.abc import AsyncIterator, Callable
-from typing import Any
 
 import prometheus_client
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse, PlainTextResponse
 
-from tunery_api import admin, routes
+from tunery_api import openapi
 from tunery_api.api_page import API_PAGE
 from tunery_api.bodies import Intake
 from tunery_api.dashboard.site import SECTIONS, add_dashboard
 from tunery_api.dashboard.summarizer import Summarizer
-from tunery_api.guard import PUBLIC, Gate, Guard
+from tunery_api.guard import Gate, Guard
 from tunery_api.metrics import Metrics
 from tunery_api.problems import DOCUMENTED, answer_with_problems
+from tunery_api.routes import ROUTERS
+from tunery_api.routes.parameters import InProjects, Reader, check_query
 from tunery_api.service import Service
 from tunery_api.watch import Watch
 from tunery_core.errors import Unavailable
@@ -37,6 +38,7 @@ def create_app(service: Service, closing: Callable[[], bool] = lambda: False) ->
         while True:
             try:
                 await run_in_threadpool(service.reconcile)
+                await run_in_threadpool(service.carry_over)
                 await run_in_threadpool(fleet.forget_the_dead, service.db)
             except Exception as error:
                 log.warning("%s", error, exc_info=not isinstance(error, Unavailable))
@@ -60,6 +62,8 @@ def create_app(service: Service, closing: Callable[[], bool] = lambda: False) ->
         docs_url=None,
         redoc_url=None,
         responses=DOCUMENTED,
+        generate_unique_id_function=lambda route: route.name,
+        separate_input_output_schemas=False,
     )
     app.state.service, app.state.watch, app.state.intake = service, Watch(service.db, closing), Intake()
     app.state.gate, app.state.summarizer = Gate(service.db, service.why_unconfined), Summarizer(service)
@@ -74,8 +78,8 @@ def create_app(service: Service, closing: Callable[[], bool] = lambda: False) ->
     async def is_alive() -> dict[str, str]:
         return {"status": "ok"}
 
-    app.include_router(routes.router)
-    app.include_router(admin.router)
+    for router in ROUTERS:
+        app.include_router(router)
     add_dashboard(app)
 
     @app.get("/readyz")
@@ -89,18 +93,11 @@ def create_app(service: Service, closing: Callable[[], bool] = lambda: False) ->
                 raise Unavailable(f"the {name} is out of reach") from None
         return {"status": "ok"}
 
-    @app.get("/metrics", response_class=PlainTextResponse)
-    def metrics() -> PlainTextResponse:
-        text = prometheus_client.generate_latest(Metrics(service.db))
+    @app.get("/metrics", response_class=PlainTextResponse, dependencies=[Depends(check_query)])
+    def metrics(caller: Reader, project: InProjects = None) -> PlainTextResponse:
+        text = prometheus_client.generate_latest(Metrics(service.db, caller.among(project)))
         return PlainTextResponse(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    _complete(app.openapi())
+    openapi.complete(app.openapi())
+    app.state.queries = openapi.queries_of(app.openapi())
     return app
-
-
-def _complete(document: dict[str, Any]) -> None:
-    """The guard is no dependency, so FastAPI doesn't know of it."""
-    document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-    for path, operations in document["paths"].items():
-        for operation in operations.values():
-            operation["security"] = [] if path in PUBLIC else [{"token": []}]

@@ -1,45 +1,29 @@
 """Requests from bodies and queries, read no further than their limits."""
 
 import asyncio
+import contextlib
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import anyio
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from tunery_api.forms import read_form
+from tunery_api.forms import Part, read_form, read_parts
 from tunery_core import limits
 from tunery_core.errors import BadInput, TooBusy, TooLarge
+from tunery_core.script.functions import functions_of
 from tunery_core.script.source import decode
 from tunery_core.shapes import parse_one_shape
-from tunery_core.wire import Input, JobRequest, Json
+from tunery_core.wire import BatchRequest, Input, JobRequest, Json
 
 Model = TypeVar("Model", bound=Input)
 Reply = TypeVar("Reply")
 
 _THREADS = 4
 _NO_FORM = "send the script as the whole body, not as a form: curl --data-binary @file.py"
-
-
-def documented_body(model: type[Input]) -> Json:
-    content: Json = {"application/json": {"schema": model.model_json_schema()}}
-    if "script" in model.model_fields:
-        content["text/plain"] = {
-            "schema": {"type": "string", "description": "The script; options go in the query."}
-        }
-    if model is JobRequest:
-        file = {"type": "string", "format": "binary"}
-        parts = {
-            "script": file,
-            "inputs": file | {"description": "The caller's own arrays by name, from numpy.savez."},
-            "options": {"type": "string", "description": "As JSON; they may also go in the query."},
-        }
-        form = {"type": "object", "properties": parts, "required": ["script", "inputs"]}
-        content["multipart/form-data"] = {"schema": form}
-    return {"requestBody": {"required": True, "content": content}}
 
 
 class Intake:
@@ -62,7 +46,7 @@ class Intake:
             fields = _json(bytes(body), "the body") if is_json else {"script": _script(bytes(body))}
             if not isinstance(fields, dict):
                 raise BadInput("the body must be a JSON object")
-            return answer(model.checked(query_options(request) | fields))
+            return answer(model.checked(_with_query(request, fields)))
 
         user = request.scope["caller"].name
         try:
@@ -83,11 +67,7 @@ class Intake:
 
     async def handle_upload(self, request: Request, answer: Callable[..., Reply]) -> Reply:
         """A job as a form, with its caller's own inputs."""
-        user = request.scope["caller"].name
-        if user in self._uploading or len(self._uploading) >= limits.UPLOADS_AT_ONCE:
-            raise TooBusy("the server is reading too many inputs at once")
-        self._uploading.add(user)
-        try:
+        with self._uploading_for(request):
             texts, files = await read_form(request, limits.INPUT_BYTES + limits.REQUEST_BYTES, most_files=3)
             if "inputs" not in files:
                 raise BadInput(
@@ -100,15 +80,44 @@ class Intake:
                 )
 
             def work() -> Reply:
-                options = _json(parts.get("options", b"{}"), "options")
-                if not isinstance(options, dict):
-                    raise BadInput("options must be a JSON object")
                 script = {"script": _script(parts["script"])} if "script" in parts else {}
                 return answer(
-                    JobRequest.checked(query_options(request) | options | script), inputs=parts["inputs"]
+                    JobRequest.checked(_with_query(request, _options(parts.get("options")) | script)),
+                    inputs=parts["inputs"],
                 )
 
             return await anyio.to_thread.run_sync(work, limiter=self._threads)
+
+    async def handle_batch(self, request: Request, answer: Callable[[BatchRequest], Reply]) -> Reply:
+        """As JSON, or as a form with a part for each file."""
+        if not is_form(request):
+            return await self.handle(request, BatchRequest, answer)
+        with self._uploading_for(request):
+            parts = await read_parts(request, limits.REQUEST_BYTES, limits.LOOKUP_SCRIPTS + 1)
+
+        def work() -> Reply:
+            options, scripts = None, []
+            for part in parts:
+                if part.name == "options":
+                    options = part.content
+                elif part.name == "scripts":
+                    scripts += _functions_in(part)
+                else:
+                    raise BadInput(f"the form has a part {part.name[:80]}; it takes scripts and options")
+            return answer(
+                BatchRequest.checked(_with_query(request, _options(options) | {"scripts": scripts}))
+            )
+
+        return await anyio.to_thread.run_sync(work, limiter=self._threads)
+
+    @contextlib.contextmanager
+    def _uploading_for(self, request: Request) -> Iterator[None]:
+        user = request.scope["caller"].name
+        if user in self._uploading or len(self._uploading) >= limits.UPLOADS_AT_ONCE:
+            raise TooBusy("the server is reading too many forms at once")
+        self._uploading.add(user)
+        try:
+            yield
         finally:
             self._uploading.remove(user)
 
@@ -123,7 +132,12 @@ def _media_type(request: Request) -> str:
 
 def query_options(request: Request) -> Json:
     query = request.query_params
-    options: Json = {name: value for name, value in query.items() if name not in ("shape", "hints")}
+    options: Json = {}
+    for name, value in query.multi_items():
+        if name in options:
+            raise BadInput(f"{name[:80]} is given more than once, and takes one value")
+        if name not in ("shape", "hints"):
+            options[name] = value
     if shapes := list(filter(None, query.getlist("shape"))):
         options["shape"] = parse_one_shape(shapes)
     if hints := [_json(text, "hints") for text in query.getlist("hints")]:
@@ -131,6 +145,28 @@ def query_options(request: Request) -> Json:
             hint for given in hints for hint in (given if isinstance(given, list) else [given])
         ]
     return options
+
+
+def _with_query(request: Request, fields: Json) -> Json:
+    """`brief` is about the reply."""
+    options = {name: value for name, value in query_options(request).items() if name != "brief"}
+    if twice := options.keys() & fields.keys():
+        raise BadInput(f"{min(twice)} is given both in the query and in the body")
+    return options | fields
+
+
+def _options(part: bytes | None) -> Json:
+    options = _json(part or b"{}", "options")
+    if not isinstance(options, dict):
+        raise BadInput("options must be a JSON object")
+    return options
+
+
+def _functions_in(part: Part) -> list[str]:
+    try:
+        return [function.script for function in functions_of(_script(part.content))]
+    except BadInput as error:
+        raise BadInput(f"{(part.filename or 'scripts')[:200]}: {error.cause}", error.line) from None
 
 
 def _script(body: bytes) -> str:

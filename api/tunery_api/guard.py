@@ -1,11 +1,15 @@
 """Who is asking, and whether they may. A route that is not listed as public needs a caller."""
 
+import contextlib
+import math
 import os
+import time
 from collections.abc import Awaitable, Callable, Collection
 from typing import get_args
 from urllib.parse import urlsplit
 
 from fastapi import Request
+from fastapi.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -14,16 +18,18 @@ from tunery_api.peers import account_of
 from tunery_api.problems import problem_for
 from tunery_api.rates import Rate
 from tunery_core import limits
-from tunery_core.errors import BadInput, Denied, Error, UnknownCaller
+from tunery_core.errors import BadInput, Denied, Error, Unavailable, UnknownCaller
 from tunery_core.hosts import is_loopback
 from tunery_core.wire import Role
 from tunery_db import tokens
 from tunery_db.database import Database
 from tunery_db.records import LOCAL, Caller
+from tunery_db.tokens import Callers
 
 # They show no data.
 PUBLIC = frozenset({"/docs", "/openapi.json", "/healthz", "/readyz"})
 _FROM_PROXIES = ("forwarded", "via", "x-forwarded-", "x-real-ip")
+_MARK_SECONDS = 60
 _ADVICE = "Its owner can make one: tunery token create NAME --role ROLE"
 
 
@@ -43,7 +49,7 @@ def check_url(scope: Scope) -> None:
 
 
 def caller_with(role: Role) -> Callable[[Request], Awaitable[Caller]]:
-    """A dependency for routes that need more than `read`."""
+    """A dependency that gives the caller, if they have the role."""
 
     async def check(request: Request) -> Caller:
         check_role(request.scope["caller"], role)
@@ -56,7 +62,7 @@ class Gate:
     """The tokens and the rates, which the API and the dashboard share."""
 
     def __init__(self, db: Database, why_unconfined: str | None = None) -> None:
-        def callers() -> dict[str, Caller | None]:
+        def callers() -> Callers:
             # The first token may be made while the server runs.
             if (known := tokens.callers(db)) and why_unconfined:
                 raise Error(f"this server now has tokens, and {why_unconfined}")
@@ -64,9 +70,16 @@ class Gate:
 
         self.callers = Fresh(callers)
         self._reads, self._writes = Rate(*limits.READ_RATE), Rate(*limits.WRITE_RATE)
+        self._db = db
+        # By token, when its use was last stored.
+        self._marked: dict[str, float] = {}
 
-    def count(self, caller: Caller, method: str) -> None:
+    async def count(self, caller: Caller, method: str) -> None:
         (self._reads if method == "GET" else self._writes).take(caller.name)
+        if caller.token and time.monotonic() - self._marked.get(caller.token, -math.inf) > _MARK_SECONDS:
+            self._marked[caller.token] = time.monotonic()
+            with contextlib.suppress(Unavailable):
+                await run_in_threadpool(tokens.mark_used, self._db, caller.token)
 
 
 class Guard:
@@ -89,23 +102,24 @@ class Guard:
     async def _admit(self, scope: Scope) -> Caller:
         known = await self._gate.callers()
         caller = _by_token(Headers(scope=scope), known) if known else from_this_machine(scope)
-        self._gate.count(caller, scope["method"])
+        await self._gate.count(caller, scope["method"])
         check_url(scope)
         return caller
 
 
-def _by_token(headers: Headers, known: dict[str, Caller | None]) -> Caller:
+def _by_token(headers: Headers, known: Callers) -> Caller:
     scheme, _, secret = headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         raise UnknownCaller("this server needs a token: set TUNERY_TOKEN, or send `Authorization: Bearer`")
     return by_secret(secret.strip(), known)
 
 
-def by_secret(secret: str, known: dict[str, Caller | None]) -> Caller:
+def by_secret(secret: str, known: Callers) -> Caller:
     digest = tokens.digest_of(secret)
     if (caller := known.get(digest)) is None:
+        ended = "has expired" if digest in known.expired else "was revoked"
         raise UnknownCaller(
-            "the token was revoked" if digest in known else "the token is not one of this server's"
+            f"the token {ended}" if digest in known else "the token is not one of this server's"
         )
     return caller
 

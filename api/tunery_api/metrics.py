@@ -9,14 +9,15 @@ from prometheus_client.registry import Collector
 
 from tunery_db.census import take_census
 from tunery_db.database import Database
+from tunery_db.records import Projects
 
 
 class Metrics(Collector):
-    def __init__(self, db: Database) -> None:
-        self._db = db
+    def __init__(self, db: Database, projects: Projects) -> None:
+        self._db, self._projects = db, projects
 
     def collect(self) -> Iterator[Metric]:
-        census = take_census(self._db)
+        census = take_census(self._db, self._projects)
 
         def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
             return GaugeMetricFamily(f"tunery_{name}", meaning, labels=["device", *labels])

@@ -42,7 +42,7 @@ class Problem(Frozen):
     line: int | None = None
 
 
-_CONTENT = {"application/problem+json": {"schema": Problem.model_json_schema()}}
+_CONTENT = {"application/problem+json": {"schema": {"$ref": "#/components/schemas/Problem"}}}
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
     status: {"description": "The cause, as RFC 9457", "content": _CONTENT} for status in ("4XX", "503")
 }

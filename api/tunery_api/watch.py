@@ -18,12 +18,12 @@ class Watch:
     """`closing` says that the server is shutting down, which ends every wait."""
 
     def __init__(self, db: Database, closing: Callable[[], bool]) -> None:
-        self._db, self._closing = db, closing
-        self._waiting: dict[asyncio.Event, str] = {}
+        self._db, self.closing = db, closing
+        self._waiting: dict[asyncio.Event, set[str]] = {}
 
-    async def wait(self, job: str, seconds: float, has_left: Callable[[], Awaitable[bool]]) -> None:
+    async def wait(self, among: set[str], seconds: float, has_left: Callable[[], Awaitable[bool]]) -> None:
         ended = asyncio.Event()
-        self._waiting[ended] = job
+        self._waiting[ended] = among
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
@@ -37,10 +37,10 @@ class Watch:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             waiting = dict(self._waiting)
-            flying = set() if self._closing() else set(waiting.values())
+            flying = set() if self.closing() else set[str]().union(*waiting.values())
             # They go on waiting while the database is away.
             with contextlib.suppress(Unavailable):
                 flying = flying and await run_in_threadpool(jobs.in_flight, self._db, flying)
-            for ended, job in waiting.items():
-                if job not in flying:
+            for ended, among in waiting.items():
+                if among.isdisjoint(flying):
                     ended.set()

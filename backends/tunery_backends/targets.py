@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NoReturn
 
 from tunery_backends.registry import BACKENDS
-from tunery_core.devices import EMULATED, Device, local_cpu
+from tunery_core.devices import EMULATED, Device, Roster, local_cpu
 from tunery_core.errors import BadInput
 from tunery_core.gpus import card_device, catalogue, catalogue_device, emulated_device
 from tunery_core.wire import Frozen, Target
@@ -52,26 +52,30 @@ class Wanted(Frozen):
 AskTvm = Callable[[Target], Wanted | None]
 
 
-def choose_device(
-    target: Target, known: Sequence[Device], live: Sequence[Device], ask: AskTvm, unusable: str | None = None
-) -> Device:
-    """The one real device that `target` means among a server's. Those with a live worker come first.
+def choose_device(target: Target, roster: Roster, ask: AskTvm, unusable: str | None = None) -> Device:
+    """The one real device that `target` means among a server's: a default, or else one with a live worker.
 
     `unusable` says why the server's own GPU has no worker.
     """
-    known = [device for device in known if not device.emulated]
+    known = [device for device in roster.known if not device.emulated]
     for device in known:
         if device.name == target:
             return device
+    known = [device for device in known if device.name not in roster.retired]
     wanted = _wanted(target, ask) or _refuse(target, known)
-    fitting = [d for d in live if wanted.fits(d)] or [d for d in known if wanted.fits(d)]
+    fitting = [d for d in known if wanted.fits(d)]
+    fitting = [d for d in fitting if d.name in roster.live or d.name in roster.defaults] or fitting
     if wanted.kind is None:
         gpus = [d for d in fitting if d.kind == "cuda"]
         if unusable and not gpus:
             raise UnusableGpu(unusable)
         fitting = gpus or fitting
+    fitting = [d for d in fitting if d.name in roster.defaults] or fitting
     if len(fitting) > 1:
-        raise BadInput(f"several devices fit the target {_shown(target)}; name one of {_names(fitting)}")
+        raise BadInput(
+            f"several devices fit the target {_shown(target)}; name one of {_names(fitting)}. "
+            "An admin can choose one for good: tunery device default NAME"
+        )
     if not fitting:
         choices = f"its devices are {_names(known)}" if known else "start one with `tunery worker`"
         cause = f"no worker of this server fits the target {_shown(target)}; {choices}"

@@ -20,7 +20,7 @@ from tunery_core.gpus import catalogue, catalogue_device
 from tunery_core.script.parse import parse
 from tunery_core.script.read import read
 from tunery_core.script.source import decode, prepare
-from tunery_core.wire import Constant
+from tunery_core.upkeep import Constant
 from tunery_rules import planning
 from tunery_rules.analysis.function import Analysis, analyze
 

@@ -12,8 +12,9 @@ import psutil
 from benchmarks.service.load import connection, rate
 from tests.support import servers
 from tunery_core.devices import cpu_device
+from tunery_core.upkeep import TokenRequest
 from tunery_core.versions import tvm_version
-from tunery_core.wire import TokenRequest, Workload
+from tunery_core.wire import Workload
 from tunery_db import fleet, jobs, tokens
 from tunery_db.database import Database
 from tunery_db.ledger import Ledger
@@ -33,6 +34,7 @@ WINNER = Winner({"rule": "r"}, 1.0, 1.0, "device", "x" * 8000, [1], None, {}, {}
 _COPIES = """
 CREATE TEMPORARY TABLE n AS SELECT generate_series(1, {workloads} - 1)::text AS n;
 INSERT INTO workloads SELECT (jsonb_populate_record(w, jsonb_build_object('key', n))).* FROM workloads w, n;
+INSERT INTO names SELECT (jsonb_populate_record(m, jsonb_build_object('workload', n))).* FROM names m, n;
 INSERT INTO results SELECT (jsonb_populate_record(r, jsonb_build_object('id', n, 'workload', n))).*
     FROM results r, n;
 INSERT INTO bests SELECT (jsonb_populate_record(b, jsonb_build_object(
@@ -61,7 +63,13 @@ class Site:
         worker = Ledger(self.db, "w", DEVICE.name, {"tvm": tvm_version(), "rules": "1"})
         task = worker.claim()
         assert task is not None
-        worker.succeed(task, replace(WINNER, latency_ms=latency_ms), True, None, TRIALS_EACH)
+        worker.succeed(
+            task,
+            replace(WINNER, latency_ms=latency_ms, script=f"{WINNER.script}{latency_ms}"),
+            True,
+            None,
+            TRIALS_EACH,
+        )
 
 
 def run() -> None:

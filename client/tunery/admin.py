@@ -1,23 +1,40 @@
 """The commands for whoever runs a server. Without TUNERY_SERVER they work on the database itself."""
 
 import socket
+from datetime import datetime
 from typing import Annotated
 
 import typer
 
-from tunery import display
+from tunery import display, upkeep_display
 from tunery.backend import default_backend
 from tunery.exchange import commands as exchange
 from tunery.options import Target
+from tunery.projects import Only
 from tunery_core.errors import NotFound
-from tunery_core.wire import FitRequest, PruneRequest, TokenRequest, WithdrawRequest
+from tunery_core.settings import load_settings
+from tunery_core.upkeep import DeviceRequest, FitRequest, PruneRequest, TokenRequest, WithdrawRequest
+from tunery_core.wire import every_item
 
 commands = typer.Typer()
 token = typer.Typer(help="Make, list and revoke tokens.", no_args_is_help=True, rich_markup_mode=None)
 commands.add_typer(token, name="token")
+device = typer.Typer(
+    help="List devices, choose a default, retire one.", no_args_is_help=True, rich_markup_mode=None
+)
+commands.add_typer(device, name="device")
 commands.add_typer(exchange.commands)
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one line of JSON for each answer.")]
+Since = Annotated[
+    datetime | None,
+    typer.Option(
+        metavar="DATE",
+        parser=datetime.fromisoformat,
+        help="Such as 2027-01-31, or with a time; in UTC by default.",
+    ),
+]
+DeviceName = Annotated[str, typer.Argument(metavar="NAME")]
 
 
 @commands.command()
@@ -32,6 +49,45 @@ def workers(
         if not found:
             raise NotFound(f"{socket.gethostname()} has no live worker")
     (display.show_lines if as_json else display.show_workers)(found)
+
+
+@commands.command()
+def drain(worker: Annotated[str, typer.Argument(metavar="WORKER_ID")]) -> None:
+    """Have a worker finish its task, and exit."""
+    found = default_backend().drain(worker)
+    display.out.print(
+        f"worker {found.id} takes no more tasks" + f"; it is on job {found.job}" * bool(found.job)
+    )
+
+
+@device.command("list")
+def list_devices(as_json: AsJson = False) -> None:
+    """List the devices that have had a worker or a job."""
+    (display.show_lines if as_json else upkeep_display.show_devices)(default_backend().devices())
+
+
+@device.command()
+def default(
+    name: DeviceName,
+    unset: Annotated[bool, typer.Option("--unset", help="Have no default of its kind.")] = False,
+) -> None:
+    """Choose the device that is meant where several fit."""
+    found = default_backend().set_device(name, DeviceRequest(default=not unset))
+    display.out.print(f"{found.name} is {'not ' * unset}the default for {found.kind}")
+
+
+@device.command()
+def retire(name: DeviceName) -> None:
+    """Give a device no more jobs. Its results stay."""
+    default_backend().set_device(name, DeviceRequest(retired=True))
+    display.out.print(f"{name} is retired; only its name finds its results")
+
+
+@device.command()
+def restore(name: DeviceName) -> None:
+    """Take a retired device back into use."""
+    default_backend().set_device(name, DeviceRequest(retired=False))
+    display.out.print(f"{name} is in use")
 
 
 @commands.command()
@@ -55,16 +111,28 @@ def fit(
 def create(
     name: Annotated[str, typer.Argument(metavar="NAME", help="Whose it is.")],
     role: Annotated[str, typer.Option(help="read, submit or admin.")],
+    project: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="May be repeated; '*' is all.  [default: TUNERY_PROJECT; or default, and all for an admin]",
+        ),
+    ] = None,
+    days: Annotated[float | None, typer.Option(help="It expires after this many.")] = None,
 ) -> None:
     """Print a new token. It can't be shown again. From the first one on, the server asks for one."""
-    print(default_backend().create_token(TokenRequest.checked({"name": name, "role": role})).secret)
+    projects = project or list(filter(None, [load_settings().project])) or None
+    request = TokenRequest.checked(
+        {"name": name, "role": role, "projects": projects, "expires_in_days": days}
+    )
+    print(default_backend().create_token(request).secret)
 
 
 @token.command("list")
 def list_tokens(as_json: AsJson = False) -> None:
     """List the tokens, without their secrets."""
     found = sorted(default_backend().tokens(), key=lambda listed: listed.created_at)
-    (display.show_lines if as_json else display.show_tokens)(found)
+    (display.show_lines if as_json else upkeep_display.show_tokens)(found)
 
 
 @token.command()
@@ -87,6 +155,24 @@ def withdraw(
     display.out.print(
         f"job {done.job.id} picks anew among the other trials; follow it with `tunery jobs {done.job.id}`"
     )
+
+
+@commands.command()
+def delete(key: Annotated[str, typer.Argument(metavar="WORKLOAD_KEY")], project: Only = None) -> None:
+    """Delete a workload, with all that is stored for it."""
+    gone = [
+        display.counted(count, what.removesuffix("s"))
+        for what, count in default_backend().delete(key, project)
+    ]
+    display.out.print(f"workload {key} is deleted, with {', '.join(gone)}")
+
+
+@commands.command()
+def audit(since: Since = None, as_json: AsJson = False) -> None:
+    """List what admins have done, the latest first."""
+    backend = default_backend()
+    found = every_item(lambda cursor: backend.audit(since, cursor))
+    (display.show_lines if as_json else upkeep_display.show_audit)(found)
 
 
 @commands.command()

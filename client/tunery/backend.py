@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import Any, Protocol
 
 from tunery_core import limits
@@ -11,28 +12,42 @@ from tunery_core.devices import Device
 from tunery_core.dump.entries import Entry, Loaded, LoadRequest
 from tunery_core.errors import BadInput, Error
 from tunery_core.settings import Settings, load_settings
+from tunery_core.upkeep import (
+    AuditEntry,
+    Change,
+    Deleted,
+    DeviceRequest,
+    Fit,
+    FitRequest,
+    Identity,
+    ListedDevice,
+    Pruned,
+    PruneRequest,
+    Stale,
+    StaleRequest,
+    Token,
+    TokenRequest,
+    Withdrawal,
+    WithdrawRequest,
+)
 from tunery_core.wire import (
     ExplainRequest,
     Explanation,
     Exportable,
-    Fit,
-    FitRequest,
     Job,
     JobRequest,
+    ListedJob,
+    Lookup,
     LookupRequest,
     Page,
-    Pruned,
-    PruneRequest,
     Question,
     Result,
+    ResultIds,
     RuleInfo,
     SizesRequest,
-    Token,
-    TokenRequest,
     Trial,
     TunedSizes,
-    Withdrawal,
-    WithdrawRequest,
+    Unserved,
     Worker,
 )
 
@@ -55,13 +70,26 @@ class Backend(Protocol):
 
     def job(self, job: str) -> Job: ...
 
-    def jobs(self, limit: int) -> list[Job]: ...
+    def jobs(self, limit: int, projects: Collection[str] | None = None) -> list[ListedJob]: ...
 
     def trials(self, job: str) -> list[Trial]: ...
 
     def cancel(self, job: str) -> Job: ...
 
     def lookup(self, request: LookupRequest) -> list[Result | None]: ...
+
+    def looked_up(self, request: LookupRequest) -> Lookup:
+        """As `lookup`, with a word on each miss."""
+
+    def why_unserved(self, request: ResultIds) -> Unserved: ...
+
+    def changes(
+        self, since: datetime | None, projects: Collection[str] | None, cursor: str | None
+    ) -> Page[Change]: ...
+
+    def stale(self, request: StaleRequest) -> Page[Stale]: ...
+
+    def retune_stale(self, request: StaleRequest) -> Page[ListedJob]: ...
 
     def lookup_sizes(self, request: SizesRequest) -> TunedSizes: ...
 
@@ -72,6 +100,18 @@ class Backend(Protocol):
     def fit(self, request: FitRequest) -> Fit: ...
 
     def workers(self) -> list[Worker]: ...
+
+    def drain(self, worker: str) -> Worker: ...
+
+    def devices(self) -> list[ListedDevice]: ...
+
+    def set_device(self, name: str, request: DeviceRequest) -> ListedDevice: ...
+
+    def identity(self) -> Identity: ...
+
+    def audit(self, since: datetime | None, cursor: str | None) -> Page[AuditEntry]: ...
+
+    def delete(self, key: str, projects: Collection[str] | None = None) -> Deleted: ...
 
     def create_token(self, request: TokenRequest) -> Token: ...
 
@@ -90,7 +130,7 @@ class Backend(Protocol):
 
     def exportable(self, device: str, cursor: str | None) -> Page[Exportable]: ...
 
-    def dump(self, cursor: str | None) -> Page[Entry]: ...
+    def dump(self, cursor: str | None, projects: Collection[str] | None = None) -> Page[Entry]: ...
 
     def load(self, request: LoadRequest) -> Loaded: ...
 
@@ -108,7 +148,7 @@ def _backend_for(settings: Settings) -> Backend:
     if settings.server:
         from tunery.remote import Remote
 
-        return Remote(settings.server, settings.token)
+        return Remote(settings.server, settings.token, settings.project)
     from tunery.embedded import Embedded
 
     return Embedded(settings)
@@ -165,12 +205,11 @@ def submitted(
 
 def follow(backend: Backend, job: Job, on_progress: Callable[[Job], None] = lambda job: None) -> Job:
     """Returns the ended job, in this caller's names."""
-    names = {"name": job.name, "shape": job.shape}
+    name, symbols = job.name, list(job.shape)
     if not job.ended:
         with backend.working_on(job):
             while not job.ended:
                 on_progress(job)
                 backend.wait_for_news(job.id)
                 job = backend.job(job.id)
-    best = job.best and job.best.model_copy(update={"shape": names["shape"]})
-    return job.model_copy(update={**names, "best": best})
+    return job.named(name, symbols)

@@ -8,10 +8,11 @@ from typing import Annotated
 
 import typer
 
-from tunery import admin, display, tuning
+from tunery import admin, display, history, tuning
 from tunery.admin import AsJson
 from tunery.backend import default_backend
 from tunery.options import Target
+from tunery.projects import Listed, listed_projects
 from tunery_core import limits
 from tunery_core.errors import BadInput, Error
 from tunery_core.settings import load_settings
@@ -25,6 +26,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(admin.commands)
+app.add_typer(history.commands)
 for command in (tuning.tune, tuning.best, tuning.explain):
     app.command()(command)
 
@@ -50,6 +52,7 @@ def _options(
 def jobs(
     job: Annotated[str | None, typer.Argument(metavar="ID", help="Follow this job to its end.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=limits.PAGE_SIZE, help="How many to list.")] = 20,
+    project: Listed = None,
     as_json: AsJson = False,
 ) -> None:
     """List the latest jobs, or follow one."""
@@ -58,7 +61,9 @@ def jobs(
         found = backend.job(job)
         name = display.label(found.name, found.shape)
         raise typer.Exit(tuning.report(name, tuning.watch(name, found), as_json))
-    (display.show_lines if as_json else display.show_jobs)(backend.jobs(limit))
+    (display.show_lines if as_json else display.show_jobs)(
+        backend.jobs(limit, listed_projects(backend, project))
+    )
 
 
 @app.command()

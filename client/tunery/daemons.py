@@ -4,7 +4,6 @@ import contextlib
 import logging
 import signal
 import socket
-import threading
 import time
 from collections.abc import Iterator
 
@@ -83,7 +82,9 @@ def work(settings: Settings, target: str) -> None:
         with contextlib.suppress(_Terminated):
             signal.signal(signal.SIGTERM, _terminate)
             log.info("worker %s is waiting for work on %s", worker.id, worker.device.name)
-            threading.Event().wait()
+            worker.wait_until_drained()
+            log.info("an admin has drained this worker")
+            return
         log.info("finishing the task in hand; another signal gives it back at once")
         worker.drain()
 

@@ -8,7 +8,20 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from tunery_core.coverage import sample_of, why_a_plan
-from tunery_core.wire import Explanation, Fit, Frozen, Job, Json, Result, RuleInfo, Token, Worker, percentage
+from tunery_core.upkeep import Change, Fit, Stale
+from tunery_core.wire import (
+    DEFAULT_PROJECT,
+    BriefResult,
+    Explanation,
+    Frozen,
+    Job,
+    Json,
+    ListedJob,
+    Result,
+    RuleInfo,
+    Worker,
+    percentage,
+)
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -110,9 +123,10 @@ def show_workers(workers: Sequence[Worker]) -> None:
     if not workers:
         out.print("No workers. Start one with `tunery worker`.")
         return
-    table = _table("worker", "device", "state", "TVM", "shut off from")
+    table = new_table("worker", "device", "state", "TVM", "shut off from")
     for worker in workers:
         state = f"job {worker.job}" if worker.job else "idle"
+        state += ", draining" * worker.draining
         state = state if worker.alive else f"silent since {worker.seen_at:%Y-%m-%d %H:%M} UTC"
         confinement = (
             "not yet known" if worker.confinement is None else ", ".join(worker.confinement) or "nothing"
@@ -121,25 +135,14 @@ def show_workers(workers: Sequence[Worker]) -> None:
     out.print(table, soft_wrap=False)
 
 
-def show_tokens(tokens: Sequence[Token]) -> None:
-    if not tokens:
-        out.print("No tokens. Make one with `tunery token create NAME --role admin`.")
-        return
-    table = _table("id", "name", "role", "created", "revoked")
-    for token in tokens:
-        revoked = f"{token.revoked_at:%Y-%m-%d}" if token.revoked_at else ""
-        table.add_row(token.id, token.name, token.role, f"{token.created_at:%Y-%m-%d}", revoked)
-    out.print(table, soft_wrap=False)
-
-
-def show_jobs(jobs: Sequence[Job]) -> None:
+def show_jobs(jobs: Sequence[ListedJob]) -> None:
     if not jobs:
         out.print("No jobs yet. Start one with `tunery tune FILE`.")
         return
-    table = _table("job", "status", "sender", "function", "device", "trials", "best")
+    table = new_table("job", "status", "sender", "function", "device", "trials", "best")
     for job in jobs:
         trials = "cached" if job.cached else f"{job.trials_done}/{job.trials_total}"
-        name = label(job.name, job.shape) + " --pack" * job.pack
+        name = function_of(job)
         table.add_row(
             job.id,
             "no worker" if job.stalled else job.status,
@@ -185,7 +188,7 @@ def show_explanation(name: str, explanation: Explanation) -> None:
 
 
 def show_rules(rules: Sequence[RuleInfo]) -> None:
-    table = _table("rule", "back end", "package", "version", "fields")
+    table = new_table("rule", "back end", "package", "version", "fields")
     for rule in rules:
         table.add_row(rule.name, rule.backend, rule.package, str(rule.version), ", ".join(rule.fields))
     out.print(table)
@@ -195,7 +198,7 @@ def show_fit(fit: Fit) -> None:
     if not (fit.constants and fit.error and fit.first_ranked):
         out.print(f"{fit.device} has the typical constants" + ": its timings move none" * bool(fit.timings))
         return
-    table = _table("constant", "typical", "fitted", "±")
+    table = new_table("constant", "typical", "fitted", "±")
     for name, c in fit.constants.items():
         table.add_row(name, f"{c.typical:.3g}", f"{c.fitted:.3g}", f"{c.uncertainty - 1:.0%}")
     out.print(table)
@@ -207,7 +210,12 @@ def show_fit(fit: Fit) -> None:
     )
 
 
-def _brief(best: Result | None) -> str:
+def function_of(item: ListedJob | Change | Stale) -> str:
+    project = f"{item.project}: " * (item.project != DEFAULT_PROJECT)
+    return project + label(item.name, item.shape) + " --pack" * item.pack
+
+
+def _brief(best: BriefResult | None) -> str:
     if best is None or best.latency_ms is not None:
         return duration(best.latency_ms if best else None) + ", contended" * bool(best and best.contended)
     if best.coverage is not None and best.sampled:
@@ -220,7 +228,7 @@ def _access(access: Json) -> str:
     return f"{access['buffer']}[{', '.join(indices)}] {access['dtype']}, vectors of {access['widest_vector']}"
 
 
-def _table(*headings: str) -> "Table":
+def new_table(*headings: str) -> "Table":
     from rich.table import Table
 
     table = Table(box=None, pad_edge=False)

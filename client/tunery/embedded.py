@@ -4,14 +4,14 @@ import atexit
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
 from tunery.readings import RememberingReader
 from tunery_api.service import Service
 from tunery_backends.registry import BACKENDS
 from tunery_backends.targets import NoGpu, local_devices
-from tunery_core import limits, wire
+from tunery_core import limits, upkeep, wire
 from tunery_core.devices import Device, local_cpu, local_instruction_sets
 from tunery_core.dump.entries import Entry, Loaded, LoadRequest
 from tunery_core.errors import BadInput, Unavailable
@@ -22,7 +22,7 @@ from tunery_core.settings import READINGS, Settings
 from tunery_core.wire import Job, JobRequest, RuleInfo, Target, every_item
 from tunery_db import fleet, jobs, tokens
 from tunery_db.database import Database, EmptyDatabase, NoDatabase
-from tunery_db.records import LOCAL, Caller
+from tunery_db.records import LOCAL, Caller, Order
 from tunery_rules import BUILT_IN
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Embedded(Service):
         with contextlib.suppress(NoDatabase):
             self._open(create=False)
         self.reader = self._readings = RememberingReader(self._home / READINGS)
-        self._threads = settings.threads
+        self._threads, self._project = settings.threads, settings.project
         self._workers: dict[str, Worker] = {}
         # By device: children that were started ahead of their workers.
         self._early: dict[str, Sandbox] = {}
@@ -55,6 +55,10 @@ class Embedded(Service):
         with contextlib.suppress(NoDatabase):
             self._open(create=False)
         return self._db
+
+    def order(self, request: JobRequest, caller: Caller = LOCAL, given_inputs: bool = False) -> Order:
+        own = JobRequest.checked(dict(request) | {"project": request.project or self._project})
+        return super().order(own, caller, given_inputs)
 
     def submit(self, request: JobRequest, caller: Caller = LOCAL, *, inputs: bytes | None = None) -> Job:
         if request.target == "cpu" and not self._readings.remembers(request.script, request.shape):
@@ -79,26 +83,35 @@ class Embedded(Service):
                 self._early[device.name] = sandbox_for(device)
                 self._early[device.name].start()
 
-    def create_token(self, request: wire.TokenRequest) -> wire.Token:
+    def create_token(self, request: upkeep.TokenRequest, caller: Caller = LOCAL) -> upkeep.Token:
         self._open(create=True)
-        return super().create_token(request)
+        return super().create_token(request, caller)
 
-    def load(self, request: LoadRequest) -> Loaded:
+    def load(self, request: LoadRequest, caller: Caller = LOCAL) -> Loaded:
         if not request.check:
             self._open(create=True)
-        return super().load(request)
+        return super().load(request, caller)
 
-    def dump(self, cursor: str | None) -> wire.Page[Entry]:
+    def dump(
+        self, cursor: str | None, projects: Collection[str] | None = None, caller: Caller = LOCAL
+    ) -> wire.Page[Entry]:
         self._open(create=False)
-        return super().dump(cursor)
+        return super().dump(cursor, projects, caller)
 
-    def prune(self, request: wire.PruneRequest) -> wire.Pruned:
-        self._open(create=False)
-        return super().prune(request)
+    def delete(
+        self, key: str, projects: Collection[str] | None = None, caller: Caller = LOCAL
+    ) -> upkeep.Deleted:
+        deleted = super().delete(key, projects, caller)
+        self._readings.forget(key)
+        return deleted
 
-    def fit(self, request: wire.FitRequest) -> wire.Fit:
+    def prune(self, request: upkeep.PruneRequest, caller: Caller = LOCAL) -> upkeep.Pruned:
         self._open(create=False)
-        return super().fit(request)
+        return super().prune(request, caller)
+
+    def fit(self, request: upkeep.FitRequest, caller: Caller = LOCAL) -> upkeep.Fit:
+        self._open(create=False)
+        return super().fit(request, caller)
 
     def close(self) -> None:
         for worker in self._workers.values():
@@ -160,6 +173,7 @@ class Embedded(Service):
             except Unfit as unfit:
                 # A refusal, like those of `why_no_worker`: the caller then takes its jobs back.
                 raise BadInput(str(unfit)) from None
+            self.carry_over()
             stack.callback(self._working.pop, job.id)
             self._working[job.id] = self._workers[device.name]
             yield
@@ -178,16 +192,23 @@ class Embedded(Service):
             )
         return jobs.get(self.db, job)
 
-    def jobs(self, limit: int) -> list[Job]:
-        return every_item(lambda cursor: jobs.list_jobs(self.db, limit, cursor), limit)
+    def jobs(self, limit: int, projects: Collection[str] | None = None) -> list[wire.ListedJob]:
+        among = LOCAL.among(projects)
+        return every_item(lambda cursor: jobs.list_jobs(self.db, limit, cursor, project=among), limit)
 
     def cancel(self, job: str) -> Job:
         return jobs.cancel(self.db, job)
 
     def workers(self) -> list[wire.Worker]:
-        return every_item(lambda cursor: fleet.list_workers(self.db, None, limits.PAGE_SIZE, cursor))
+        return every_item(lambda cursor: fleet.list_workers(self.db, limits.PAGE_SIZE, cursor))
 
-    def tokens(self) -> list[wire.Token]:
+    def devices(self) -> list[upkeep.ListedDevice]:
+        return every_item(lambda cursor: fleet.list_devices(self.db, limits.PAGE_SIZE, cursor))
+
+    def identity(self) -> upkeep.Identity:
+        return LOCAL.identity
+
+    def tokens(self) -> list[upkeep.Token]:
         return every_item(lambda cursor: tokens.list_tokens(self.db, limits.PAGE_SIZE, cursor))
 
     def _open(self, create: bool) -> None:

@@ -42,6 +42,13 @@ class RememberingReader(Reader):
     def remembers(self, script: str, shape: Mapping[str, int] | None) -> bool:
         return os.path.exists(self._file(prepare(script).text, shape or {}))
 
+    def forget(self, key: str) -> None:
+        """A reading holds its workload's script."""
+        for file in self._folder.glob("*.json"):
+            with contextlib.suppress(OSError):
+                if key.encode() in file.read_bytes():
+                    file.unlink()
+
     def _file(self, text: str, shape: Mapping[str, int]) -> Path:
         asked = json.dumps([KEY_VERSION, RULES_VERSION, tvm_version(), text, sorted(shape.items())])
         return self._folder / f"{hashlib.sha256(asked.encode()).hexdigest()}.json"

@@ -4,6 +4,8 @@ import contextlib
 import json
 import ssl
 import time
+from collections.abc import Collection
+from datetime import datetime
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -15,35 +17,50 @@ from tunery_core.devices import Device
 from tunery_core.dump.entries import Entry, Loaded, LoadRequest
 from tunery_core.errors import BadInput, Denied, Error, NotFound, TooLarge, Unavailable
 from tunery_core.hosts import is_loopback
+from tunery_core.upkeep import (
+    AuditEntry,
+    Change,
+    Deleted,
+    DeviceRequest,
+    Fit,
+    FitRequest,
+    Identity,
+    ListedDevice,
+    Pruned,
+    PruneRequest,
+    Stale,
+    StaleRequest,
+    Token,
+    TokenRequest,
+    Withdrawal,
+    WithdrawRequest,
+)
+from tunery_core.versions import tvm_version
 from tunery_core.wire import (
     ExplainRequest,
     Explanation,
     Exportable,
-    Fit,
-    FitRequest,
     Item,
     Job,
     JobRequest,
+    ListedJob,
     Lookup,
     LookupRequest,
     Page,
-    Pruned,
-    PruneRequest,
     Question,
     Result,
+    ResultIds,
     RuleInfo,
     SizesRequest,
-    Token,
-    TokenRequest,
     Trial,
     TunedSizes,
-    Withdrawal,
-    WithdrawRequest,
+    Unserved,
     Worker,
     every_item,
 )
 
 Reply = TypeVar("Reply", bound=BaseModel)
+Versioned = TypeVar("Versioned", JobRequest, LookupRequest, SizesRequest)
 
 _PATIENCE_SECONDS = 120
 # Sending one of these twice does no harm.
@@ -54,7 +71,8 @@ _POLL_SECONDS = 0.3
 class Remote:
     works_itself = False
 
-    def __init__(self, url: str, token: str | None = None) -> None:
+    def __init__(self, url: str, token: str | None = None, project: str | None = None) -> None:
+        self._project = project
         # httpx would quote the header in its error.
         if token and not token.strip().isprintable():
             raise BadInput("the token has a line break or a control character in it")
@@ -86,7 +104,8 @@ class Remote:
             self.device(Question(**question))
 
     def submit(self, request: JobRequest, *, inputs: bytes | None = None) -> Job:
-        return self._ask(Job, "POST", "/v1/jobs", request, inputs=inputs)
+        own = request.model_copy(update={"project": request.project or self._project})
+        return self._ask(Job, "POST", "/v1/jobs", _for_this_tvm(own), inputs=inputs)
 
     def working_on(self, job: Job) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -97,8 +116,8 @@ class Remote:
     def job(self, job: str) -> Job:
         return self._ask(Job, "GET", f"/v1/jobs/{quote(job, safe='')}")
 
-    def jobs(self, limit: int) -> list[Job]:
-        return self._list(Page[Job], "/v1/jobs", limit)
+    def jobs(self, limit: int, projects: Collection[str] | None = None) -> list[ListedJob]:
+        return self._list(Page[ListedJob], "/v1/jobs", limit, project=projects)
 
     def trials(self, job: str) -> list[Trial]:
         return self._list(Page[Trial], f"/v1/jobs/{quote(job, safe='')}/trials")
@@ -107,21 +126,57 @@ class Remote:
         return self._ask(Job, "POST", f"/v1/jobs/{quote(job, safe='')}/cancel", patience=0)
 
     def lookup(self, request: LookupRequest) -> list[Result | None]:
-        """In parts, where the scripts or their results are too large for one request."""
+        return self.looked_up(request).results
+
+    def looked_up(self, request: LookupRequest) -> Lookup:
+        """Under this machine's TVM. What that lacks is sought under the server's, where `tune` puts it."""
+        own = self._lookup_in_parts(_for_this_tvm(request))
+        if request.tvm_version or own.tvm_version == tvm_version() or all(own.results):
+            return own
+        theirs = self._lookup_in_parts(request)
+        results = [one or other for one, other in zip(own.results, theirs.results, strict=True)]
+        elsewhere = [None if found else why for found, why in zip(results, theirs.elsewhere, strict=True)]
+        return own.model_copy(update={"results": results, "elsewhere": elsewhere})
+
+    def _lookup_in_parts(self, request: LookupRequest) -> Lookup:
+        """Where the scripts or their results are too large for one request."""
         try:
-            return self._ask(Lookup, "POST", "/v1/lookup", request).results
+            return self._ask(Lookup, "POST", "/v1/lookup", request)
         except TooLarge:
             # A lone script may not be given sizes that it has no use for.
             if (middle := len(request.scripts) // 2) < 2:
                 raise
         halves = request.scripts[:middle], request.scripts[middle:]
-        return [
-            found for half in halves for found in self.lookup(request.model_copy(update={"scripts": half}))
-        ]
+        first, second = (
+            self._lookup_in_parts(request.model_copy(update={"scripts": half})) for half in halves
+        )
+        both = {"results": first.results + second.results, "elsewhere": first.elsewhere + second.elsewhere}
+        return first.model_copy(update=both)
 
     def lookup_sizes(self, request: SizesRequest) -> TunedSizes:
-        """A build is waiting, so it is not asked again."""
-        return self._ask(TunedSizes, "POST", "/v1/lookup/sizes", request, patience=0)
+        """Under the versions of `looked_up`. A build is waiting, so nothing is tried again."""
+        own = self._ask(TunedSizes, "POST", "/v1/lookup/sizes", _for_this_tvm(request), patience=0)
+        if request.tvm_version or own.tvm_version in (None, tvm_version()) or all(own.results):
+            return own
+        theirs = self._ask(TunedSizes, "POST", "/v1/lookup/sizes", request, patience=0)
+        results = [one or other for one, other in zip(own.results, theirs.results, strict=True)]
+        return own.model_copy(update={"results": results})
+
+    def why_unserved(self, request: ResultIds) -> Unserved:
+        return self._ask(Unserved, "POST", "/v1/lookup/unserved", request, patience=0)
+
+    def changes(
+        self, since: datetime | None, projects: Collection[str] | None, cursor: str | None
+    ) -> Page[Change]:
+        query = _query(since=since, project=projects, cursor=cursor, limit=limits.PAGE_SIZE)
+        return self._ask(Page[Change], "GET", f"/v1/changes?{query}")
+
+    def stale(self, request: StaleRequest) -> Page[Stale]:
+        target = request.target if isinstance(request.target, str) else json.dumps(request.target)
+        return self._ask(Page[Stale], "GET", f"/v1/stale?{_query(**dict(request) | {'target': target})}")
+
+    def retune_stale(self, request: StaleRequest) -> Page[ListedJob]:
+        return self._ask(Page[ListedJob], "POST", "/v1/stale/retune", request)
 
     def explain(self, request: ExplainRequest) -> Explanation:
         return self._ask(Explanation, "POST", "/v1/explain", request)
@@ -134,6 +189,25 @@ class Remote:
 
     def workers(self) -> list[Worker]:
         return self._list(Page[Worker], "/v1/workers")
+
+    def drain(self, worker: str) -> Worker:
+        return self._ask(Worker, "POST", f"/v1/workers/{quote(worker, safe='')}/drain")
+
+    def devices(self) -> list[ListedDevice]:
+        return self._list(Page[ListedDevice], "/v1/devices")
+
+    def set_device(self, name: str, request: DeviceRequest) -> ListedDevice:
+        return self._ask(ListedDevice, "PATCH", f"/v1/devices/{quote(name, safe='')}", request)
+
+    def identity(self) -> Identity:
+        return self._ask(Identity, "GET", "/v1/me")
+
+    def audit(self, since: datetime | None, cursor: str | None) -> Page[AuditEntry]:
+        query = _query(since=since, cursor=cursor, limit=limits.PAGE_SIZE)
+        return self._ask(Page[AuditEntry], "GET", f"/v1/audit?{query}")
+
+    def delete(self, key: str, projects: Collection[str] | None = None) -> Deleted:
+        return self._ask(Deleted, "DELETE", f"/v1/workloads/{quote(key, safe='')}?{_query(project=projects)}")
 
     def create_token(self, request: TokenRequest) -> Token:
         return self._ask(Token, "POST", "/v1/tokens", request)
@@ -159,15 +233,16 @@ class Remote:
     def exportable(self, device: str, cursor: str | None) -> Page[Exportable]:
         return self._ask(Page[Exportable], "GET", f"/v1/exportable?{_query(device=device, cursor=cursor)}")
 
-    def dump(self, cursor: str | None) -> Page[Entry]:
-        return self._ask(Page[Entry], "GET", f"/v1/dump?{_query(cursor=cursor)}")
+    def dump(self, cursor: str | None, projects: Collection[str] | None = None) -> Page[Entry]:
+        return self._ask(Page[Entry], "GET", f"/v1/dump?{_query(cursor=cursor, project=projects)}")
 
     def load(self, request: LoadRequest) -> Loaded:
         return self._ask(Loaded, "POST", "/v1/load", request)
 
-    def _list(self, page: type[Page[Item]], path: str, most: int | None = None) -> list[Item]:
+    def _list(self, page: type[Page[Item]], path: str, most: int | None = None, **filters: Any) -> list[Item]:
         def page_after(cursor: str | None) -> Page[Item]:
-            return self._ask(page, "GET", f"{path}?{_query(limit=most or limits.PAGE_SIZE, cursor=cursor)}")
+            query = _query(limit=most or limits.PAGE_SIZE, cursor=cursor, **filters)
+            return self._ask(page, "GET", f"{path}?{query}")
 
         return every_item(page_after, most)
 
@@ -222,8 +297,12 @@ class Remote:
             time.sleep(pause)
 
 
-def _query(**values: str | int | None) -> str:
-    return urlencode({name: value for name, value in values.items() if value is not None})
+def _for_this_tvm(request: Versioned) -> Versioned:
+    return request.model_copy(update={"tvm_version": request.tvm_version or tvm_version()})
+
+
+def _query(**values: object) -> str:
+    return urlencode({name: value for name, value in values.items() if value is not None}, doseq=True)
 
 
 def _error(status: int, problem: dict[str, Any]) -> Error:

@@ -3,9 +3,10 @@
 import os
 import platform
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -114,6 +115,15 @@ class Device(Frozen):
         """For code that only a GPU reaches."""
         assert self.gpu is not None
         return self.gpu
+
+
+class Roster(NamedTuple):
+    """A server's devices; and by name those with a live worker, each kind's default, and the retired."""
+
+    known: Sequence[Device]
+    live: Collection[str] = ()
+    defaults: Collection[str] = ()
+    retired: Collection[str] = ()
 
 
 def cpu_device(

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from tunery_core.cost import CostModel
-from tunery_core.wire import Constant, Fit
+from tunery_core.upkeep import Constant, Fit
 
 Floats = NDArray[np.float64]
 

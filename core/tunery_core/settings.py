@@ -20,6 +20,7 @@ class Settings(BaseSettings):
     home: Path = Path("~/.tunery")
     server: str | None = None
     token: str | None = Field(default=None, repr=False)
+    project: str | None = None
     database_url: str | None = Field(default=None, repr=False)
     redis_url: str | None = Field(default=None, repr=False)
     admin_token: str | None = Field(default=None, repr=False)

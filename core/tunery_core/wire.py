@@ -20,6 +20,15 @@ TrialStatus = Literal["ok", "invalid", "build_error", "wrong_result", "crashed",
 # Each may do all that those before it may.
 Role = Literal["read", "submit", "admin"]
 
+DEFAULT_PROJECT = "default"
+Project = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+# In the place of a project's name.
+ALL_PROJECTS = "*"
+ProjectOrAll = Annotated[str, Field(pattern=r"^(\*|[A-Za-z0-9][A-Za-z0-9_.-]{0,63})$")]
+Key = Annotated[str, Field(pattern=r"^[\w-]{1,128}$")]
+# The one that the caller builds with. None is the server's.
+TvmVersion = Annotated[str, Field(pattern=r"^[\w.+!-]{1,200}$")] | None
+
 Item = TypeVar("Item")
 
 
@@ -73,22 +82,31 @@ class ExplainRequest(Question):
     script: str
 
 
-class LookupRequest(Question):
+class BestRequest(Question):
+    tvm_version: TvmVersion = None
+
+
+class LookupRequest(BestRequest):
     scripts: list[str] = Field(max_length=limits.LOOKUP_SCRIPTS)
 
 
 class SizesRequest(Input):
     """`workloads` are keys."""
 
-    workloads: list[Annotated[str, Field(pattern=r"^[\w-]{1,128}$")]] = Field(
-        max_length=limits.LOOKUP_SCRIPTS
-    )
+    workloads: list[Key] = Field(max_length=limits.LOOKUP_SCRIPTS)
     target: Target = "auto"
     emulate: bool = False
+    tvm_version: TvmVersion = None
 
 
-class JobRequest(Question):
-    script: str
+class ResultIds(Input):
+    ids: list[Key] = Field(max_length=limits.PAGE_SIZE)
+
+
+class JobOptions(BestRequest):
+    """A best under `tvm_version` answers the job. A search always runs under the server's TVM."""
+
+    project: Project | None = None
     trials: int | None = Field(default=None, ge=1, le=limits.TRIALS)
     seconds: float | None = Field(default=None, gt=0, le=limits.SECONDS)
     hints: list[Json] | None = Field(default=None, min_length=1, max_length=limits.TRIALS)
@@ -96,23 +114,16 @@ class JobRequest(Question):
     priority: int = Field(default=0, ge=-100, le=100)
 
 
-class TokenRequest(Input):
-    """`name` is the user's. Tokens of one name have one share of the workers."""
-
-    name: str = Field(pattern=r"^\w[\w .@+-]{0,63}$")
-    role: Role
+class JobRequest(JobOptions):
+    script: str
 
 
-class WithdrawRequest(Input):
-    reason: str = Field(min_length=1, max_length=1000, pattern=r"^[^\x00]*$")
+class BatchRequest(JobOptions):
+    scripts: list[str] = Field(min_length=1, max_length=limits.LOOKUP_SCRIPTS)
 
 
-class PruneRequest(Input):
-    older_than_days: float = Field(ge=0, le=36500)
-
-
-class Result(Frozen):
-    """A schedule. `script` is the very module that was checked, unless `verified_on` is None: a plan."""
+class BriefResult(Frozen):
+    """A result without its scripts and its source."""
 
     id: str
     workload: str
@@ -126,17 +137,10 @@ class Result(Frozen):
     # The share of the output that was compared: below 1 where the emulator ran a sample. A plan has none.
     coverage: float | None = None
     why_unchecked: str | None = Field(default=None, repr=False)
-    script: str = Field(repr=False)
-    # Its workload's canonical script, from which follow the sizes that it is valid for.
-    definition: str | None = Field(default=None, repr=False)
     # The parameters that it writes. A scheduled script may hide them behind views and intrinsics.
     outputs: list[int] = Field(repr=False)
-    trace: list[Any] | None = Field(repr=False)
     target: Json = Field(repr=False)
     pass_config: Json = Field(repr=False)
-    source: str = Field(repr=False)
-    # By the parameter's position, the TVMScript that packs it. The latency leaves these out.
-    packing: dict[int, str] | None = Field(default=None, repr=False)
     tvm_version: str
     checks_version: int = Field(default=1, repr=False)
     # Its latency was measured on a busy machine, for want of a quiet one.
@@ -149,9 +153,27 @@ class Result(Frozen):
         return self.coverage is not None and self.coverage < 1
 
 
-class Job(Frozen):
+class Result(BriefResult):
+    """A schedule. `script` is the very module that was checked, unless `verified_on` is None: a plan."""
+
+    script: str = Field(repr=False)
+    # Its workload's canonical script, from which follow the sizes that it is valid for.
+    definition: str | None = Field(default=None, repr=False)
+    trace: list[Any] | None = Field(repr=False)
+    source: str = Field(repr=False)
+    # By the parameter's position, the TVMScript that packs it. The latency leaves these out.
+    packing: dict[int, str] | None = Field(default=None, repr=False)
+
+    def brief(self) -> BriefResult:
+        return BriefResult.model_validate(dict(self))
+
+
+class ListedJob(Frozen):
+    """A job whose `best` may be brief."""
+
     id: str
     status: JobStatus
+    project: str = DEFAULT_PROJECT
     workload: str
     name: str
     device: str
@@ -168,12 +190,34 @@ class Job(Frozen):
     error: str | None
     # Why nothing can work on it just now.
     stalled: str | None = None
-    best: Result | None
+    best: Result | BriefResult | None
     created_at: datetime
+    finished_at: datetime | None = None
 
     @property
     def ended(self) -> bool:
         return self.status not in ("queued", "running")
+
+
+class Job(ListedJob):
+    best: Result | None
+
+    def named(self, name: str, symbols: Iterable[str]) -> "Job":
+        """As a caller who joined it calls the function and its symbols."""
+        shape = dict(zip(symbols, self.shape.values(), strict=True))
+        best = self.best and self.best.model_copy(update={"shape": shape})
+        return self.model_copy(update={"name": name, "shape": shape, "best": best})
+
+    def brief(self) -> ListedJob:
+        return ListedJob.model_validate(dict(self) | {"best": self.best and self.best.brief()})
+
+
+class Batch(Frozen):
+    """`jobs` are in the order of the scripts. It ends when they all have, and succeeds if they all do."""
+
+    id: str
+    status: JobStatus
+    jobs: list[ListedJob]
 
 
 class Resources(Frozen):
@@ -231,55 +275,9 @@ class Worker(Frozen):
     confinement: list[str] | None
     job: str | None
     alive: bool
+    # It takes no more tasks, and exits after the one in hand.
+    draining: bool = False
     seen_at: datetime
-
-
-class Token(Frozen):
-    """Only the reply that makes a token has its `secret`."""
-
-    id: str
-    name: str
-    role: Role
-    created_at: datetime
-    revoked_at: datetime | None
-    secret: str | None = Field(default=None, repr=False)
-
-
-class Withdrawal(Frozen):
-    """What stands in for a withdrawn result now, and the job that picks anew among the other trials."""
-
-    best: Result | None
-    job: Job
-
-
-class Pruned(Frozen):
-    trials: int
-
-
-class FitRequest(Input):
-    target: Target = "auto"
-    # Go back to the typical constants.
-    reset: bool = False
-
-
-class Constant(Frozen):
-    """`uncertainty` is one standard error, as a factor."""
-
-    typical: float
-    fitted: float
-    uncertainty: float
-
-
-class Fit(Frozen):
-    """The constants that the timings move. Each pair is with the typical constants, and with these."""
-
-    device: str
-    timings: int
-    constants: dict[str, Constant]
-    # Geometric means: the factor by which an estimate is off; and the speed of a workload's first-ranked
-    # hint, as a share of its fastest's.
-    error: tuple[float, float] | None = None
-    first_ranked: tuple[float, float] | None = None
 
 
 class Candidate(Frozen):
@@ -335,7 +333,18 @@ class Explanation(Frozen):
 
 
 class Lookup(Frozen):
+    """`elsewhere` says of each miss where there is a result, if anywhere. `tvm_version` is the server's."""
+
     results: list[Result | None]
+    elsewhere: list[str | None]
+    tvm_version: str
+
+
+class Unserved(Frozen):
+    """By id, why a result is withdrawn or set aside; and the ids that mean nothing here."""
+
+    reasons: dict[str, str]
+    unknown: list[str]
 
 
 class TunedSizes(Frozen):
@@ -343,6 +352,8 @@ class TunedSizes(Frozen):
 
     kind: str | None
     results: list[list[Result]]
+    # The server's.
+    tvm_version: str | None = None
 
 
 class Exportable(Frozen):

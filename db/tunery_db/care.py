@@ -1,19 +1,23 @@
 """What an admin does to keep a shared database sound: withdraw a result, and prune old trials."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from typing import Any
 
 import sqlalchemy as sa
 
 from tunery_core import limits
-from tunery_core.errors import NotFound
-from tunery_core.wire import Withdrawal
+from tunery_core.devices import Device
+from tunery_core.errors import BadInput, NotFound
+from tunery_core.upkeep import Withdrawal
+from tunery_db import audit
 from tunery_db.database import Database, Now
 from tunery_db.jobs import submit
 from tunery_db.ledger import order_of
-from tunery_db.records import Order, Slot, digest
-from tunery_db.results import best, lock_results
-from tunery_db.tables import jobs, results, trials
+from tunery_db.names import lock_results
+from tunery_db.paging import where_given
+from tunery_db.records import LOCAL, Caller, Order, Slot, digest, listed
+from tunery_db.results import best, is_open_to
+from tunery_db.tables import devices, jobs, libraries, results, trials
 from tunery_db.withdrawals import strike
 
 _KEPT = 4
@@ -21,7 +25,7 @@ _JOBS_AT_ONCE = 200
 
 
 def withdraw(
-    db: Database, result: str, by: str, reason: str, renewed: Callable[[Order], Order]
+    db: Database, result: str, by: Caller, reason: str, renewed: Callable[[Order], Order]
 ) -> Withdrawal:
     """Every result of the slot that has the same script goes with it, and that script can't win there again.
 
@@ -29,39 +33,66 @@ def withdraw(
     So does one for each best that has the script at another size or on another device.
     """
     with db.write() as connection:
-        row = connection.execute(sa.select(results).where(results.c.id == result)).first()
-        if row is None:
+        found = sa.select(results).where(results.c.id == result, is_open_to(by.projects))
+        if (row := connection.execute(found).first()) is None:
             raise NotFound(f"there is no result {result[:80]}")
         slot = Slot.of(row)
         lock_results(connection, slot.workload)
-        twins = jobs.c.result.in_(
-            sa.select(results.c.id).where(results.c.script == row.script, results.c.workload == row.workload)
-        )
-        made = sa.select(jobs.c.result, jobs.c.id, jobs.c.searched).where(
-            jobs.c.workload == row.workload, twins, ~jobs.c.cached
-        )
-        origins = {origin.result: origin for origin in connection.execute(made)}
-        _, unseated = strike(connection, slot, row.script, f"withdrawn by {by}: {reason}")
-        searches = [
-            (order_of(connection, origins[one].id), origins[one].searched) for one in (result, *unseated)
-        ]
-    queued = []
-    for order, searched in searches:
-        # One more trial than before, in case the withdrawn one was the only one.
-        again = replace(order, trials=min((searched or 0) + 1, limits.TRIALS), seconds=None, hints=None)
-        again = replace(again, given_inputs=False)
-        queued.append(
-            submit(
-                db,
-                renewed(replace(again, retune=False, sender=by)),
-            )
-        )
-    return Withdrawal(best=best(db, slot, searches[0][0].workload.symbols), job=queued[0])
+        # What is set aside elsewhere is searched again in the project that found it.
+        unlimited = Caller(by.name, by.role)
+        twins = sa.select(results).where(results.c.script == row.script, results.c.workload == row.workload)
+        searches = {
+            twin.id: _search_again(connection, twin, by if twin.id == result else unlimited)
+            for twin in connection.execute(twins).all()
+        }
+        _, unseated = strike(connection, slot, row.script, f"withdrawn by {by.name}: {reason}")
+        audit.record(connection, by.name, "withdraw", f"result {result}: {reason}")
+    queued = [submit(db, renewed(searches[one])) for one in (result, *unseated)]
+    return Withdrawal(best=best(db, slot, searches[result].workload.symbols), job=queued[0])
 
 
-def prune(db: Database, older_than_days: float) -> int:
+def _search_again(connection: sa.Connection, result: Any, by: Caller) -> Order:
+    """In a project of the caller's: the one that found the result, if that is theirs."""
+    theirs = sa.select(jobs.c.id).where(
+        jobs.c.workload == result.workload, *where_given(jobs, project=by.projects)
+    )
+    nearest = theirs.order_by(jobs.c.result.is_distinct_from(result.id), jobs.c.number).limit(1)
+    if (job := connection.execute(nearest).scalar()) is None:
+        raise BadInput(f"no job of your projects is left for workload {result.workload}; tune it first")
+    searched = connection.execute(sa.select(sa.func.max(jobs.c.searched)).where(jobs.c.result == result.id))
+    # One more trial than before, in case the withdrawn one was the only one.
+    trials = min((searched.scalar() or 0) + 1, limits.TRIALS)
+    device = connection.execute(
+        sa.select(devices.c.description).where(devices.c.name == result.device)
+    ).scalar()
+    sent = order_of(connection, job)
+    return Order(
+        sent.workload,
+        Slot.of(result).sizes,
+        Device.model_validate(device),
+        result.tvm_version,
+        result.rules_version,
+        trials,
+        priority=sent.priority,
+        pack=result.pack,
+        sender=by.name,
+        project=sent.project,
+    )
+
+
+def prune(db: Database, older_than_days: float, by: Caller = LOCAL) -> int:
     """Of each job that is so old, its winner, fastest few and wrong ones stay. Returns how many went."""
-    old = jobs.c.ended_at < Now() - older_than_days * 86400, jobs.c.pruned.is_(None), ~jobs.c.cached
+    before, theirs = Now() - older_than_days * 86400, where_given(jobs, project=by.projects)
+    old = jobs.c.ended_at < before, jobs.c.pruned.is_(None), ~jobs.c.cached, *theirs
+    with db.write() as connection:
+        which = f"the trials of jobs older than {older_than_days:g} days, in {', '.join(listed(by.projects))}"
+        audit.record(connection, by.name, "prune", which)
+        # A worker builds them again when they are asked for.
+        open_to_them = sa.select(results.c.id).where(
+            results.c.id == libraries.c.result, is_open_to(by.projects)
+        )
+        built = libraries.c.created_at < before, libraries.c.lease_until.is_(None), open_to_them.exists()
+        connection.execute(libraries.delete().where(*built))
     query = sa.select(jobs.c.id, jobs.c.number, results.c.hint).outerjoin(
         results, results.c.id == jobs.c.result
     )

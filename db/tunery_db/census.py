@@ -7,6 +7,8 @@ import sqlalchemy as sa
 
 from tunery_db.database import Database, Now
 from tunery_db.fleet import ALIVE_SECONDS
+from tunery_db.paging import where_given
+from tunery_db.records import Projects
 from tunery_db.tables import jobs, tallies, tasks, workers
 
 _RECENT_JOBS = 1000
@@ -26,22 +28,26 @@ class Census:
     waits: list[tuple[str, float]]
 
 
-def take_census(db: Database) -> Census:
+def take_census(db: Database, projects: Projects = None) -> Census:
+    theirs = where_given(jobs, project=projects)
     count, unclaimed = sa.func.count(), sa.func.coalesce(tasks.c.lease_until, 0) < Now()
     longest = Now() - sa.func.min(sa.func.coalesce(tasks.c.lease_until, tasks.c.created_at))
     queries = [
-        sa.select(jobs.c.device, count, longest).join(tasks).where(unclaimed).group_by(jobs.c.device),
+        sa.select(jobs.c.device, count, longest)
+        .join(tasks)
+        .where(unclaimed, *theirs)
+        .group_by(jobs.c.device),
         sa.select(jobs.c.device, jobs.c.status, count)
-        .where(jobs.c.status.in_(["queued", "running"]))
+        .where(jobs.c.status.in_(["queued", "running"]), *theirs)
         .group_by(jobs.c.device, jobs.c.status),
-        sa.select(
-            tallies.c.device, tallies.c.status, sa.cast(sa.func.sum(tallies.c.trials), sa.BigInteger)
-        ).group_by(tallies.c.device, tallies.c.status),
+        sa.select(tallies.c.device, tallies.c.status, sa.cast(sa.func.sum(tallies.c.trials), sa.BigInteger))
+        .where(*where_given(tallies, project=projects))
+        .group_by(tallies.c.device, tallies.c.status),
         sa.select(workers.c.device, count)
         .where(workers.c.seen_at > Now() - ALIVE_SECONDS)
         .group_by(workers.c.device),
         sa.select(jobs.c.device, jobs.c.started_at - jobs.c.created_at)
-        .where(jobs.c.started_at.is_not(None))
+        .where(jobs.c.started_at.is_not(None), *theirs)
         .order_by(jobs.c.number.desc())
         .limit(_RECENT_JOBS),
     ]

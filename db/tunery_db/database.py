@@ -233,10 +233,12 @@ class EmptyDatabase(Database):
                 connection.execute(str(sa.schema.CreateTable(table).compile(dialect=self.engine.dialect)))
 
 
-def erase(connection: sa.Connection, table: sa.Table, which: sa.ColumnElement[bool]) -> None:
-    """Deletes rows, and once that is committed, their copies in SQLite's write-ahead log."""
-    if connection.execute(table.delete().where(which)).rowcount and connection.dialect.name == "sqlite":
+def erase(connection: sa.Connection, table: sa.Table, which: sa.ColumnElement[bool]) -> int:
+    """Deletes and counts rows. Once that is committed, their copies in SQLite's write-ahead log go too."""
+    count = connection.execute(table.delete().where(which)).rowcount
+    if count and connection.dialect.name == "sqlite":
         connection.info[_ERASED] = True
+    return count
 
 
 def _parsed(url: str) -> sa.URL:

@@ -4,17 +4,28 @@ No transaction lasts from page to page. Instead a dump holds the jobs that had e
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from tunery_core.dump.entries import DeviceEntry, Entry, JobEntry, StoredResult, TrialEntry, WorkloadEntry
+from tunery_core.dump.entries import (
+    DeviceEntry,
+    Entry,
+    JobEntry,
+    LaterName,
+    StoredResult,
+    TrialEntry,
+    WorkloadEntry,
+)
 from tunery_core.errors import BadInput
 from tunery_core.wire import Input, Page
 from tunery_db.database import Database, Now
-from tunery_db.paging import page
-from tunery_db.records import Slot
+from tunery_db.names import names_of
+from tunery_db.paging import page, where_given
+from tunery_db.records import Projects, Slot, sizes_of
 from tunery_db.results import in_slot
 from tunery_db.spellings import spellings_of
 from tunery_db.tables import bests, devices, jobs, results, trials, workloads
@@ -22,7 +33,23 @@ from tunery_db.tables import bests, devices, jobs, results, trials, workloads
 Model = TypeVar("Model", bound=Input)
 
 
-def dump_page(db: Database, cursor: str | None) -> Page[Entry]:
+@dataclass(frozen=True)
+class _Scope:
+    began: float
+    projects: Projects
+
+    @property
+    def jobs(self) -> sa.ColumnElement[bool]:
+        """One that was answered from the database adds nothing, unless it brought its project the result."""
+        earlier = jobs.alias("earlier")
+        alike = earlier.c.result == jobs.c.result, earlier.c.project == jobs.c.project
+        is_news = ~jobs.c.cached | ~sa.exists().where(*alike, earlier.c.number < jobs.c.number).correlate(
+            jobs
+        )
+        return sa.and_(jobs.c.ended_at <= self.began, is_news, *where_given(jobs, project=self.projects))
+
+
+def dump_page(db: Database, cursor: str | None, projects: Projects = None) -> Page[Entry]:
     with db.read() as connection:
         if cursor is None:
             section, began, after = 0, float(connection.execute(sa.select(Now())).scalar_one()), None
@@ -30,51 +57,59 @@ def dump_page(db: Database, cursor: str | None) -> Page[Entry]:
             section, began, after = int(parts[1]), float(parts[2]), parts[3] or None
         else:
             raise BadInput("cursor: pass the `next` of the page before, as it was returned")
-        found = _SECTIONS[section](connection, began, after)
+        found = _SECTIONS[section](connection, _Scope(began, projects), after)
     section += found.next is None
     following = f"{section}:{began!r}:{found.next or ''}" if section < len(_SECTIONS) else None
     return Page[Entry](items=found.items, next=following)
 
 
-def _dumped(began: float) -> sa.ColumnElement[bool]:
-    """A job that was answered from the database adds nothing to it."""
-    return (jobs.c.ended_at <= began) & ~jobs.c.cached
-
-
-def _devices(connection: sa.Connection, began: float, after: str | None) -> Page[Any]:
+def _devices(connection: sa.Connection, scope: _Scope, after: str | None) -> Page[Any]:
     def entry(row: Any) -> DeviceEntry:
         return DeviceEntry(kind="device", device=row.description)
 
-    used = sa.exists().where(jobs.c.device == devices.c.name, _dumped(began))
+    used = sa.exists().where(jobs.c.device == devices.c.name, scope.jobs)
     return page(connection, sa.select(devices).where(used), devices.c.name, entry, 1000, after)
 
 
-def _workloads(connection: sa.Connection, began: float, after: str | None) -> Page[Any]:
-    def entry(row: Any) -> WorkloadEntry:
-        sizes = [int(size) for size in row.sizes.split(",") if size]
-        spellings = spellings_of(connection, row.key)
-        return _entry(WorkloadEntry, row, kind="workload", sizes=sizes, spellings=spellings)
+def _workloads(connection: sa.Connection, scope: _Scope, after: str | None) -> Page[Any]:
+    def entries(row: Any) -> list[WorkloadEntry]:
+        by_project = defaultdict(list)
+        for name in names_of(connection, [row.key], scope.projects):
+            by_project[name.project].append(name)
+        return [
+            _entry(
+                WorkloadEntry,
+                first,
+                kind="workload",
+                key=row.key,
+                script=row.script,
+                sizes=sizes_of(row.sizes),
+                spellings=spellings_of(connection, row.key, frozenset([project])),
+                later_names=[_entry(LaterName, name) for name in later],
+            )
+            for project, (first, *later) in by_project.items()
+        ]
 
-    first = sa.select(sa.func.min(jobs.c.sizes)).where(jobs.c.workload == workloads.c.key, _dumped(began))
+    first = sa.select(sa.func.min(jobs.c.sizes)).where(jobs.c.workload == workloads.c.key, scope.jobs)
     sizes = first.scalar_subquery().label("sizes")
     query = sa.select(workloads, sizes).where(sizes.is_not(None))
-    return page(connection, query, workloads.c.key, entry, 200, after)
+    found = page(connection, query, workloads.c.key, entries, 200, after)
+    return Page(items=[entry for own in found.items for entry in own], next=found.next)
 
 
-def _jobs(connection: sa.Connection, began: float, after: str | None) -> Page[Any]:
+def _jobs(connection: sa.Connection, scope: _Scope, after: str | None) -> Page[Any]:
     def entry(row: Any) -> JobEntry:
-        result = _result(connection, row.result, began) if row.result else None
+        result = _result(connection, row.result, scope) if row.result else None
         return _entry(JobEntry, row, kind="job", sizes=Slot.of(row).sizes, result=result)
 
-    return page(connection, sa.select(jobs).where(_dumped(began)), jobs.c.number, entry, 200, after)
+    return page(connection, sa.select(jobs).where(scope.jobs), jobs.c.number, entry, 200, after)
 
 
-def _result(connection: sa.Connection, result: str, began: float) -> StoredResult:
+def _result(connection: sa.Connection, result: str, scope: _Scope) -> StoredResult:
     row = connection.execute(sa.select(results).where(results.c.id == result)).one()
-    # Where the best is too new for this dump, all the others stand for its place.
-    holds = (bests.c.result == result) | (results.c.created_at > began)
-    query = sa.select(bests.c.pack).join(results, results.c.id == bests.c.result)
-    places = connection.execute(query.where(in_slot(bests, Slot.of(row)), holds)).scalars()
+    # Where the best is too new for this dump, or another project's, all the others stand for its place.
+    holds = (bests.c.result == result) | ~sa.exists().where(jobs.c.result == bests.c.result, scope.jobs)
+    places = connection.execute(sa.select(bests.c.pack).where(in_slot(bests, Slot.of(row)), holds)).scalars()
     best = sorted(
         pack
         for pack in places
@@ -83,8 +118,8 @@ def _result(connection: sa.Connection, result: str, began: float) -> StoredResul
     return _entry(StoredResult, row, best=best)
 
 
-def _trials(connection: sa.Connection, began: float, after: str | None) -> Page[Any]:
-    query = sa.select(trials, jobs.c.pruned).join(jobs).where(_dumped(began))
+def _trials(connection: sa.Connection, scope: _Scope, after: str | None) -> Page[Any]:
+    query = sa.select(trials, jobs.c.pruned).join(jobs).where(scope.jobs)
     return page(
         connection, query, trials.c.id, lambda row: _entry(TrialEntry, row, kind="trial"), 1000, after
     )
@@ -99,7 +134,7 @@ def _entry(model: type[Model], row: Any, **given: Any) -> Model:
     return model(**fields | texts | given)
 
 
-_SECTIONS: list[Callable[[sa.Connection, float, str | None], Page[Any]]] = [
+_SECTIONS: list[Callable[[sa.Connection, _Scope, str | None], Page[Any]]] = [
     _devices,
     _workloads,
     _jobs,

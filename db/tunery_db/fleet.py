@@ -5,25 +5,29 @@ A device is its name. Its description may change, and its results stay: each kee
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
-from tunery_core.devices import EMULATED, Device
+from tunery_core.devices import EMULATED, Device, Roster
 from tunery_core.gpus import catalogue, catalogue_device, emulated_device
+from tunery_core.upkeep import ListedDevice
 from tunery_core.wire import Json, Page, RuleInfo, Worker
 from tunery_db.database import Database, Now
 from tunery_db.paging import page, where_given
-from tunery_db.records import moment
-from tunery_db.tables import devices, tasks, workers
+from tunery_db.records import Projects, moment
+from tunery_db.tables import devices, jobs, tasks, workers
 
 ALIVE_SECONDS = 15
 _REMEMBERED_SECONDS = 24 * 3600
 
 _alive = workers.c.seen_at > Now() - ALIVE_SECONDS
+_working = _alive & ~workers.c.draining
 _ROSTER = sa.select(
-    sa.cast(devices.c.description, sa.Text), sa.exists().where(workers.c.device == devices.c.name, _alive)
+    sa.cast(devices.c.description, sa.Text).label("text"),
+    sa.exists().where(workers.c.device == devices.c.name, _working).label("live"),
+    *devices.c["is_default", "retired"],
 )
 _parsed = functools.lru_cache(1024)(Device.model_validate_json)
 
@@ -49,10 +53,12 @@ def heartbeat(
     emulates: bool,
     confinement: Sequence[str] | None = None,
     rules: Sequence[RuleInfo] = (),
-) -> None:
+) -> bool:
+    """Returns whether the worker has been told to drain."""
     news = {"seen_at": Now(), "versions": versions, "confinement": confinement}
     with db.write() as connection:
-        if not connection.execute(workers.update().where(workers.c.id == worker).values(news)).rowcount:
+        update = workers.update().where(workers.c.id == worker).values(news).returning(workers.c.draining)
+        if (draining := connection.execute(update).scalar()) is None:
             _join(db, connection, device, versions)
             connection.execute(
                 workers.insert().values(
@@ -63,6 +69,7 @@ def heartbeat(
                     **news,
                 )
             )
+    return bool(draining)
 
 
 def forget_the_dead(db: Database) -> None:
@@ -79,7 +86,7 @@ def offered_rules(
         workers.c.versions["rules"].as_string() == str(rules_version),
     )
     query = sa.select(sa.cast(workers.c.rules, sa.Text)).where(
-        _alive, *same, *([_able(device)] if device else [])
+        _working, *same, *([_able(device)] if device else [])
     )
     return list(map(_rules, sorted(connection.execute(query.distinct()).scalars())))
 
@@ -98,12 +105,12 @@ def why_stalled(
             key=len,
         )
         return f"no live worker for {device} has all of its rules: {', '.join(lacking)}" if lacking else None
-    if connection.execute(sa.select(workers.c.id).where(_able(device), _alive).limit(1)).first():
+    if connection.execute(sa.select(workers.c.id).where(_able(device), _working).limit(1)).first():
         return f"no live worker for {device} has TVM {tvm_version} and version {rules_version} of the rules"
     return f"there is no live worker for {device}"
 
 
-def retire(db: Database, worker: str) -> None:
+def leave(db: Database, worker: str) -> None:
     with db.write() as connection:
         connection.execute(workers.delete().where(workers.c.id == worker))
 
@@ -111,7 +118,15 @@ def retire(db: Database, worker: str) -> None:
 def live_workers(db: Database, device: Device) -> int:
     """How many would take a job for the device."""
     with db.read() as connection:
-        return connection.execute(sa.select(sa.func.count()).where(_able(device.name), _alive)).scalar_one()
+        return connection.execute(sa.select(sa.func.count()).where(_able(device.name), _working)).scalar_one()
+
+
+def has_worker(db: Database, device: str, tvm_version: str) -> bool:
+    able = sa.select(workers.c.id).where(
+        _able(device), _working, workers.c.versions["tvm"].as_string() == tvm_version
+    )
+    with db.read() as connection:
+        return connection.execute(able.limit(1)).first() is not None
 
 
 def set_costs(db: Database, device: str, costs: Mapping[str, float] | None) -> None:
@@ -130,29 +145,41 @@ def with_costs(db: Database, device: Device) -> Device:
         return device.model_copy(update={"costs": (_description(connection, device.name) or {}).get("costs")})
 
 
-def known_devices(db: Database, live: bool = False) -> list[Device]:
+def known_devices(db: Database) -> Sequence[Device]:
+    return roster(db).known
+
+
+def roster(db: Database) -> Roster:
     with db.read() as connection:
-        return roster(connection)[live]
+        rows = [(_parsed(row.text), row) for row in connection.execute(_ROSTER)]
+    marked = ({d.name for d, row in rows if getattr(row, flag)} for flag in ("live", "is_default", "retired"))
+    return Roster([device for device, _ in rows], *marked)
 
 
-def roster(connection: sa.Connection) -> tuple[list[Device], list[Device]]:
-    """Every device, and those that have a live worker."""
-    rows = [(_parsed(description), live) for description, live in connection.execute(_ROSTER)]
-    return [device for device, _ in rows], [device for device, live in rows if live]
-
-
-def list_devices(db: Database, limit: int, cursor: str | None) -> Page[Device]:
+def list_devices(db: Database, limit: int, cursor: str | None) -> Page[ListedDevice]:
     with db.read() as connection:
-        return page(connection, sa.select(devices), devices.c.name, _device, limit, cursor)
+        return page(connection, sa.select(devices), devices.c.name, listed_device, limit, cursor)
 
 
-def list_workers(db: Database, device: str | None, limit: int, cursor: str | None) -> Page[Worker]:
+def listed_device(row: Any) -> ListedDevice:
+    return ListedDevice.model_validate(row.description | {"default": row.is_default, "retired": row.retired})
+
+
+def list_workers(
+    db: Database, limit: int, cursor: str | None, projects: Projects = None, **filters: Collection[str] | None
+) -> Page[Worker]:
+    """A worker's `job` is null if it is another project's."""
+
     def convert(row: Any) -> Worker:
         return Worker.model_validate({**row._mapping, "seen_at": moment(row.seen_at)})
 
-    held = sa.select(tasks.c.job).where(tasks.c.worker == workers.c.id, tasks.c.lease_until > Now()).limit(1)
-    query = sa.select(workers, _alive.label("alive"), held.scalar_subquery().label("job"))
-    query = query.where(*where_given(workers, device=device))
+    held = (
+        sa.select(tasks.c.job).join(jobs).where(tasks.c.worker == workers.c.id, tasks.c.lease_until > Now())
+    )
+    job = held.where(*where_given(jobs, project=projects)).limit(1).scalar_subquery()
+    query = sa.select(workers, _alive.label("alive"), job.label("job")).where(
+        *where_given(workers, None, **filters)
+    )
     with db.read() as connection:
         return page(connection, query, workers.c.id, convert, limit, cursor)
 
@@ -202,7 +229,3 @@ def _description(connection: sa.Connection, name: str) -> Json | None:
 
 def _able(device: str) -> sa.ColumnElement[bool]:
     return workers.c.emulates if device.endswith(EMULATED) else workers.c.device == device
-
-
-def _device(row: Any) -> Device:
-    return Device.model_validate(row.description)

@@ -3,20 +3,24 @@
 import hashlib
 import json
 from collections.abc import Collection, Mapping
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
 
 from tunery_core.devices import EMULATED
 from tunery_core.errors import Denied, NotFound
-from tunery_core.wire import Job, JobStatus, Page
+from tunery_core.wire import Job, JobStatus, ListedJob, Page
 from tunery_db.database import Database, Now, erase
 from tunery_db.fleet import add_device, why_stalled
+from tunery_db.names import add_name, hold_workload, lock_results
 from tunery_db.paging import page, where_given
-from tunery_db.records import LOCAL, Caller, Order, Slot, TaskKind, digest, moment, new_id
+from tunery_db.records import LOCAL, Caller, Order, Projects, Slot, TaskKind, digest, moment, new_id
 from tunery_db.results import WHY_UNSERVED, read_result
-from tunery_db.tables import bests, calls, inputs, jobs, results, tasks, trials, workloads
+from tunery_db.shapes import refresh
+from tunery_db.tables import bests, calls, inputs, jobs, results, shapes, tasks, trials
 
+_FROM_THE_DATABASE = {"cached": True, "trials_total": 0}
 _of_job = trials.c.job == jobs.c.id
 _JOBS = sa.select(
     jobs,
@@ -48,34 +52,48 @@ def _place(db: Database, connection: sa.Connection, order: Order, arrays: bytes 
     asked = ("rules_version", "trials", "seconds", "hints", "retune")
     row: dict[str, Any] = {**order.slot.columns(), **{field: getattr(order, field) for field in asked}}
     row |= {"rules": dict(order.rules)} if order.rules else {}
-    request = digest(row if arrays is None else [row, order.sender, hashlib.sha256(arrays).hexdigest()])
+    private = arrays is not None and [order.project, order.sender, hashlib.sha256(arrays).hexdigest()]
+    request = digest([row, *private] if private else row)
     row |= {"id": new_id(), "name": order.workload.name, "symbols": order.workload.symbols, "callers": 1}
     row |= {"priority": order.priority, "sender": order.sender, "payer": order.sender, "created_at": Now()}
-    row |= {"worked": 0, "given_inputs": order.given_inputs}
+    row |= {"worked": 0, "given_inputs": order.given_inputs, "project": order.project}
     add_device(db, connection, order.device)
-    workload = db.insert(workloads).values(**order.workload.model_dump(), created_at=Now())
-    connection.execute(workload.on_conflict_do_nothing())
+    hold_workload(db, connection, order.workload, Now())
     if known := _known_answer(connection, order):
-        answered = {"status": "succeeded", "cached": True, "trials_total": 0, "ended_at": Now()}
+        job, answered = row["id"], {"status": "succeeded", "ended_at": Now(), **_FROM_THE_DATABASE}
         connection.execute(jobs.insert().values(**row, **answered, result=known))
-        return _read(connection, row["id"])
-    queued = db.insert(jobs).values(
-        **row, status="queued", cached=False, trials_total=order.trials, in_flight=request
-    )
-    highest = sa.case((jobs.c.priority < order.priority, order.priority), else_=jobs.c.priority)
-    joined = queued.on_conflict_do_update(
-        index_elements=["in_flight"], set_={"callers": jobs.c.callers + 1, "priority": highest}
-    )
-    job, payer = connection.execute(joined.returning(jobs.c.id, jobs.c.payer)).one()
-    connection.execute(calls.insert().values(job=job, sender=order.sender))
-    if job == row["id"]:
-        add_task(connection, job, "plan", [], order.rules)
-    elif payer != order.sender and _load(connection, order.sender) < _load(connection, payer):
+        had = sa.select(shapes.c.pack).where(order.slot.same_shape(shapes), shapes.c.project == order.project)
+        if not connection.execute(had).first():
+            lock_results(connection, order.workload.key)
+            refresh(connection, [order.workload.key])
+    else:
+        job = _queue(db, connection, order, row | {"first_hint": order.first_hint}, request)
+    add_name(db, connection, order.project, order.workload)
+    return _read(connection, job).named(order.workload.name, order.workload.symbols)
+
+
+def _queue(db: Database, connection: sa.Connection, order: Order, row: dict[str, Any], request: str) -> str:
+    """A project never joins another's job: it gets one of its own, which follows that one."""
+
+    def joined(**columns: Any) -> Any:
+        insert = db.insert(jobs).values(**row, cached=False, trials_total=order.trials, **columns)
+        highest = sa.case((jobs.c.priority < order.priority, order.priority), else_=jobs.c.priority)
+        callers = jobs.c.callers + sa.case((jobs.c.project == order.project, 1), else_=0)
+        insert = insert.on_conflict_do_update(
+            index_elements=["in_flight"], set_={"callers": callers, "priority": highest}
+        )
+        return connection.execute(insert.returning(*jobs.c["id", "project", "payer", "status"])).one()
+
+    job = leader = joined(status="queued", in_flight=request)
+    if leader.project != order.project:
+        job = joined(status=leader.status, in_flight=digest([request, order.project]), leader=leader.id)
+    connection.execute(calls.insert().values(job=job.id, sender=order.sender))
+    if leader.id == row["id"]:
+        add_task(connection, leader.id, "plan", [], order.rules)
+    elif leader.payer != order.sender and _load(connection, order.sender) < _load(connection, leader.payer):
         # Or whoever joins the last of another's 500 jobs would wait for them all.
-        connection.execute(jobs.update().where(jobs.c.id == job).values(payer=order.sender))
-    # A joined job is stored in its first caller's names.
-    shape = dict(zip(order.workload.symbols, order.sizes, strict=True))
-    return _read(connection, job).model_copy(update={"name": order.workload.name, "shape": shape})
+        connection.execute(jobs.update().where(jobs.c.id == leader.id).values(payer=order.sender))
+    return job.id
 
 
 def is_answered(db: Database, order: Order) -> bool:
@@ -84,9 +102,14 @@ def is_answered(db: Database, order: Order) -> bool:
         return _known_answer(connection, order) is not None
 
 
-def get(db: Database, job: str) -> Job:
+def get(db: Database, job: str, projects: Projects = None) -> Job:
     with db.read() as connection:
-        return _read(connection, job)
+        return _read(connection, job, projects)
+
+
+def read_jobs(connection: sa.Connection, among: Collection[str]) -> dict[str, Job]:
+    rows = connection.execute(_JOBS.where(jobs.c.id.in_(among))).all()
+    return {row.id: _job(connection, row) for row in rows}
 
 
 def is_emulated(db: Database, job: str) -> bool:
@@ -95,10 +118,20 @@ def is_emulated(db: Database, job: str) -> bool:
         return connection.execute(query).first() is not None
 
 
-def list_jobs(db: Database, limit: int, cursor: str | None, **filters: str | None) -> Page[Job]:
-    query = _JOBS.where(*where_given(jobs, **filters))
+def list_jobs(
+    db: Database,
+    limit: int,
+    cursor: str | None,
+    since: datetime | None = None,
+    brief: bool = False,
+    **filters: Collection[str] | None,
+) -> Page[ListedJob]:
+    def shown(row: Any) -> ListedJob:
+        return _job(connection, row).brief() if brief else _job(connection, row)
+
+    query = _JOBS.where(*where_given(jobs, since, **filters))
     with db.read() as connection:
-        return page(connection, query, jobs.c.number, lambda row: _job(connection, row), limit, cursor, True)
+        return page(connection, query, jobs.c.number, shown, limit, cursor, True)
 
 
 def in_flight(db: Database, among: Collection[str]) -> set[str]:
@@ -112,7 +145,7 @@ def cancel(db: Database, job: str, caller: Caller = LOCAL) -> Job:
 
     An admin who made none ends it for everyone.
     """
-    flying = jobs.c.id == job, jobs.c.in_flight.is_not(None)
+    flying = jobs.c.id == job, jobs.c.in_flight.is_not(None), *where_given(jobs, project=caller.projects)
     own = sa.select(calls.c.id).where(calls.c.job == job, calls.c.sender == caller.name).limit(1)
     with db.write() as connection:
         if callers := connection.execute(sa.select(jobs.c.callers).where(*flying).with_for_update()).scalar():
@@ -124,7 +157,7 @@ def cancel(db: Database, job: str, caller: Caller = LOCAL) -> Job:
             connection.execute(jobs.update().where(jobs.c.id == job).values(callers=left))
             if not left:
                 end(connection, job, "cancelled")
-        return _read(connection, job)
+        return _read(connection, job, caller.projects)
 
 
 def add_task(
@@ -144,11 +177,25 @@ def add_task(
 
 
 def end(connection: sa.Connection, job: str, status: JobStatus, **columns: Any) -> None:
-    ended = {"status": status, "in_flight": None, "ended_at": Now()}
+    """Its followers end alike. If it is cancelled, the first of them goes on in its place."""
+    request = connection.execute(sa.select(jobs.c.in_flight).where(jobs.c.id == job)).scalar()
+    ended = {"status": status, "in_flight": None, "leader": None, "ended_at": Now()}
     connection.execute(jobs.update().where(jobs.c.id == job).values(**ended, **columns))
     for table in (tasks, calls):
         connection.execute(table.delete().where(table.c.job == job))
     erase(connection, inputs, inputs.c.job == job)
+    following = sa.select(jobs.c.id, jobs.c.rules).where(jobs.c.leader == job).order_by(jobs.c.number)
+    followers = connection.execute(following.with_for_update(key_share=True)).all()
+    if followers and status == "cancelled":
+        heir, leads = followers[0], {"leader": None, "in_flight": request}
+        connection.execute(jobs.update().where(jobs.c.id == heir.id).values(leads))
+        connection.execute(jobs.update().where(jobs.c.leader == job).values(leader=heir.id))
+        add_task(connection, heir.id, "plan", [], heir.rules)
+        return
+    for follower in followers:
+        end(
+            connection, follower.id, status, **columns | (_FROM_THE_DATABASE if status == "succeeded" else {})
+        )
 
 
 def _load(connection: sa.Connection, payer: str) -> int:
@@ -183,13 +230,14 @@ def searched_before(connection: sa.Connection, order: Order) -> dict[str, int] |
 
 
 def _known_answer(connection: sa.Connection, order: Order) -> str | None:
-    if (searched := searched_before(connection, order)) is None or searched.keys() < order.rules.keys():
+    searched = {} if order.any_best else searched_before(connection, order)
+    if searched is None or (searched.keys() < order.rules.keys() and not order.any_best):
         return None
     return connection.execute(sa.select(bests.c.result).where(order.slot.matches(bests))).scalar()
 
 
-def _read(connection: sa.Connection, job: str) -> Job:
-    row = connection.execute(_JOBS.where(jobs.c.id == job)).first()
+def _read(connection: sa.Connection, job: str, projects: Projects = None) -> Job:
+    row = connection.execute(_JOBS.where(jobs.c.id == job, *where_given(jobs, project=projects))).first()
     if row is None:
         raise NotFound(f"there is no job {job[:80]}")
     return _job(connection, row)
@@ -212,5 +260,6 @@ def _job(connection: sa.Connection, row: Any) -> Job:
             if row.result and not row.unserved
             else None,
             "created_at": moment(row.created_at),
+            "finished_at": row.ended_at and moment(row.ended_at),
         }
     )

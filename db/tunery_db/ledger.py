@@ -19,12 +19,13 @@ from tunery_core.errors import Error
 from tunery_core.hint_json import rules_in
 from tunery_core.queue import queue_of
 from tunery_core.wire import Candidate, RuleInfo, Workload
-from tunery_db import results, withdrawals
+from tunery_db import audit, results, shapes, withdrawals
 from tunery_db.database import Database, Now
 from tunery_db.fleet import has_rules
 from tunery_db.jobs import add_task, end
-from tunery_db.records import Build, Order, Outcome, Slot, Task, Winner, digest
-from tunery_db.tables import bests, devices, jobs, shares, tallies, tasks, trials, workloads
+from tunery_db.names import lock_results
+from tunery_db.records import Build, Order, Outcome, Rival, Slot, Task, Winner, digest
+from tunery_db.tables import bests, devices, jobs, shares, tallies, tasks, trials, workers, workloads
 
 LEASE_SECONDS = 10.0
 
@@ -109,7 +110,12 @@ class Ledger:
         with self.db.write() as connection:
             flying = jobs.update().where(jobs.c.id == row.job, jobs.c.in_flight.is_not(None))
             started_at = sa.func.coalesce(jobs.c.started_at, Now())
-            connection.execute(flying.values(status="running", started_at=started_at, worked_at=Now()))
+            begun = flying.values(status="running", started_at=started_at, worked_at=Now())
+            if not connection.execute(begun).rowcount:
+                return None
+            if row.kind == "plan":
+                follows = jobs.update().where(jobs.c.leader == row.job)
+                connection.execute(follows.values(status="running", started_at=started_at))
             served = sa.select(jobs.c.payer, jobs.c.device, Now()).where(jobs.c.id == row.job)
             share = self.db.insert(shares).from_select(["payer", "device", "served_at"], served)
             connection.execute(
@@ -148,6 +154,7 @@ class Ledger:
             "hint_key": digest(candidate.hint),
         }
         tally = {"worker": self.worker, "device": task.order.device.name, "status": outcome.status}
+        tally["project"] = task.order.project
         with self._holding(task, abandoned=0) as connection:
             if connection.execute(
                 self._add_trial, {**row, "worker": self.worker, "versions": self.versions}
@@ -162,15 +169,19 @@ class Ledger:
     def withdraw(self, task: Task, script: str, cause: str) -> None:
         """For a script that gave a wrong result. Any stored result that has it goes."""
         with self._holding(task) as connection:
-            results.lock_results(connection, task.order.workload.key)
-            note = f"withdrawn by job {task.job}, whose checks it failed: {cause}"
-            withdrawals.strike_every_size(connection, task.order.slot, script, note)
+            lock_results(connection, task.order.workload.key)
+            # Other projects read the note, so only the audit log names the job.
+            note = f"withdrawn by a later job, whose checks it failed: {cause}"
+            for result in withdrawals.strike_every_size(connection, task.order.slot, script, note):
+                audit.record(
+                    connection, f"job {task.job}", "withdraw", f"result {result}: it failed the checks"
+                )
 
     def set_aside(self, task: Task, result: str, cause: str) -> None:
         """For a stored result that could not be checked, for which this machine may be to blame."""
         with self._holding(task) as connection:
-            results.lock_results(connection, task.order.workload.key)
-            note = f"set aside by job {task.job} until it passes the checks again: {cause}"
+            lock_results(connection, task.order.workload.key)
+            note = f"set aside by a later job until it passes the checks again: {cause}"
             withdrawals.set_aside(connection, task.order.slot, result, note)
 
     def finish_plan(self, task: Task, batches: Sequence[Sequence[Candidate]], trials_total: int) -> None:
@@ -198,11 +209,10 @@ class Ledger:
                 add_task(connection, task.job, "plan", [], task.order.rules)
 
     def succeed(
-        self, task: Task, winner: Winner, is_best: bool, rival: str | None, searched: int | None
+        self, task: Task, winner: Winner, is_best: bool, rival: Rival | None, searched: int | None
     ) -> None:
-        """`rival` is the standing best that was in the final."""
         with self._holding(task) as connection:
-            results.lock_results(connection, task.order.workload.key)
+            lock_results(connection, task.order.workload.key)
             twins = withdrawals.withdrawn_twins(connection, task.order.workload.key, winner.script)
             if twins.keys() - set(winner.cleared or ()) or winner.script in withdrawals.withdrawn_scripts(
                 connection, task.order.slot
@@ -215,14 +225,16 @@ class Ledger:
                     place = replace(task.order.slot, pack=pack)
                     # A loaded best that this final has not met has only its own word for its speed.
                     unmet = results.loaded_best(connection, place) if pack == task.order.pack else None
-                    results.promote(
-                        self.db, connection, place, result, (winner.verified_on and unmet) or rival
-                    )
+                    is_met = rival is not None and rival.result == unmet
+                    beaten = Rival(unmet) if unmet and winner.verified_on and not is_met else rival
+                    results.promote(self.db, connection, place, result, beaten, "final")
             end(connection, task.job, "succeeded", result=result, searched=searched)
+            shapes.refresh(connection, [task.order.workload.key])
 
     def answer(self, task: Task, searched: int) -> bool:
         """With the standing best, if there is one: the rules that reopened the search don't apply."""
         with self._holding(task) as connection:
+            lock_results(connection, task.order.workload.key)
             if best := connection.execute(
                 sa.select(bests.c.result).where(task.order.slot.matches(bests))
             ).scalar():
@@ -235,6 +247,7 @@ class Ledger:
                     cached=True,
                     trials_total=0,
                 )
+                shapes.refresh(connection, [task.order.workload.key])
         return bool(best)
 
     def fail(self, task: Task, error: str) -> None:
@@ -242,11 +255,12 @@ class Ledger:
             end(connection, task.job, "failed", error=error)
 
     def _claim_statements(self, only_job: str | None) -> tuple[sa.Select[Any], sa.Update]:
+        draining = sa.exists().where(workers.c.id == self.worker, workers.c.draining)
         mine = [
             (jobs.c.device == self.device) | (jobs.c.device.endswith(EMULATED) & self.emulates),
             jobs.c.tvm_version == self.versions["tvm"],
             jobs.c.rules_version == int(self.versions["rules"]),
-            *([jobs.c.id == only_job] if only_job else []),
+            _is_or_leads(only_job) if only_job else ~draining,
         ]
         waiting = sa.select(tasks.c.id).join(jobs).where(_claimable, *mine).limit(1)
         able = waiting.where(tasks.c.needs.in_(sa.bindparam("met", expanding=True)))
@@ -272,6 +286,14 @@ class Ledger:
                 raise LeaseLost(f"task {task.id} of job {task.job} is no longer this worker's")
             self.renewed_at = time.monotonic()
             yield connection
+
+
+def _is_or_leads(job: str) -> sa.ColumnElement[bool]:
+    own = jobs.alias("own")
+    return (
+        jobs.c.id
+        == sa.select(sa.func.coalesce(own.c.leader, own.c.id)).where(own.c.id == job).scalar_subquery()
+    )
 
 
 def _in_turn(waiting: sa.Select[Any]) -> sa.Select[Any]:
@@ -310,6 +332,8 @@ def order_of(connection: sa.Connection, id: str) -> Order:
         sender=job.sender,
         given_inputs=job.given_inputs,
         rules=job.rules,
+        project=job.project,
+        first_hint=job.first_hint,
     )
 
 

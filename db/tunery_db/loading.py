@@ -1,19 +1,29 @@
 """Merges a dump's entries into the database. Each is stored whole or not at all, and only once."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import sqlalchemy as sa
 
-from tunery_core.dump.entries import DeviceEntry, Entry, JobEntry, Loaded, TrialEntry, WorkloadEntry
+from tunery_core.dump.entries import (
+    DeviceEntry,
+    Entry,
+    JobEntry,
+    LaterName,
+    Loaded,
+    TrialEntry,
+    WorkloadEntry,
+)
 from tunery_core.errors import BadInput
-from tunery_db import spellings, summaries
+from tunery_core.wire import Workload
+from tunery_db import audit, shapes, spellings, summaries
 from tunery_db.database import Database
 from tunery_db.fleet import add_device
+from tunery_db.names import add_name, hold_workload, lock_results
 from tunery_db.outdated import OUTDATED, is_outdated
-from tunery_db.records import Slot, digest
-from tunery_db.results import SERVED, fastest_of, lock_results, promote
+from tunery_db.records import LOCAL, Slot, digest
+from tunery_db.results import SERVED, fastest_of, in_slot, promote
 from tunery_db.tables import bests, devices, jobs, results, trials, workloads
 from tunery_db.withdrawals import find_heir, reopen_searches, set_twins_aside, strike, withdrawn_scripts
 
@@ -25,9 +35,20 @@ def stored_script(db: Database, key: str) -> str | None:
         return connection.execute(_SCRIPT, {"key": key}).scalar()
 
 
-def load(db: Database, entries: Sequence[Entry]) -> Loaded:
+def load(db: Database, entries: Sequence[Entry], by: str = LOCAL.name) -> Loaded:
     """The caller has checked their scripts."""
     loaded = Loaded()
+    try:
+        for part in _load_each(db, entries):
+            loaded += part
+    finally:
+        if new := [f"{count} {what}" for what, count in loaded if count]:
+            with db.write() as connection:
+                audit.record(connection, by, "load", ", ".join(new))
+    return loaded
+
+
+def _load_each(db: Database, entries: Sequence[Entry]) -> Iterator[Loaded]:
     for _, group in itertools.groupby(entries, type):
         waiting: list[TrialEntry] = []
         for entry in group:
@@ -35,40 +56,46 @@ def load(db: Database, entries: Sequence[Entry]) -> Loaded:
                 with db.write() as connection:
                     add_device(db, connection, entry.device)
             elif isinstance(entry, WorkloadEntry):
-                loaded += _load_workload(db, entry)
+                yield _load_workload(db, entry)
             elif isinstance(entry, JobEntry):
-                loaded += _load_job(db, entry)
+                yield _load_job(db, entry)
             else:
                 waiting.append(entry)
         if waiting:
-            loaded += _load_trials(db, waiting)
+            yield _load_trials(db, waiting)
             summaries.mark_stale(db, {trial.job for trial in waiting})
-    return loaded
 
 
 def _load_workload(db: Database, entry: WorkloadEntry) -> Loaded:
-    insert = db.insert(workloads).values(entry.model_dump(exclude={"kind", "sizes", "spellings"}))
+    def named(own: WorkloadEntry | LaterName) -> Workload:
+        return Workload(key=entry.key, name=own.name, symbols=own.symbols, script=entry.script)
+
     with db.write() as connection:
-        new = connection.execute(insert.on_conflict_do_nothing().returning(workloads.c.key)).all()
-    spellings.remember(db, entry.key, entry.spellings)
-    return Loaded(workloads=len(new))
+        is_new = hold_workload(db, connection, named(entry), entry.created_at)
+        names: list[WorkloadEntry | LaterName] = [entry, *entry.later_names]
+        for own in names:
+            add_name(db, connection, entry.project, named(own), own.created_at)
+    spellings.remember(db, entry.key, entry.project, entry.spellings)
+    return Loaded(workloads=is_new)
 
 
 def _load_job(db: Database, job: JobEntry) -> Loaded:
     slot = Slot(job.workload, tuple(job.sizes), job.device, job.tvm_version, job.pack)
     with db.write() as connection:
-        _check_references(connection, job)
         lock_results(connection, job.workload)
+        _check_references(connection, job)
         loaded = Loaded()
         if job.result and job.result.withdrawn not in (None, OUTDATED):
             loaded += Loaded(
-                withdrawals=strike(connection, slot, job.result.script, str(job.result.withdrawn))[0]
+                withdrawals=len(strike(connection, slot, job.result.script, str(job.result.withdrawn))[0])
             )
         # Only a job that is new competes for a best, so an old dump can't undo a later final.
         if connection.execute(sa.select(jobs.c.id).where(jobs.c.id == job.id)).first():
             return loaded
         row = job.model_dump(exclude={"kind", "result"}) | slot.columns()
         connection.execute(jobs.insert().values(**row, payer=job.sender, cached=False, callers=0))
+        named = Workload(key=job.workload, name=job.name, symbols=job.symbols, script="")
+        add_name(db, connection, job.project, named, job.created_at)
         return loaded + Loaded(jobs=1) + (_load_result(db, connection, slot, job) if job.result else Loaded())
 
 
@@ -96,22 +123,25 @@ def _load_result(db: Database, connection: sa.Connection, slot: Slot, job: JobEn
     )
     row |= {"withdrawn": withdrawn, "rules_version": job.rules_version, "loaded": True}
     insert = db.insert(results).values(row).on_conflict_do_nothing().returning(results.c.id)
-    if not connection.execute(insert).first():
+    same = sa.select(results.c.id).where(in_slot(results, slot), results.c.script == result.script)
+    is_new = connection.execute(insert).first() is not None
+    if not is_new and not connection.execute(same.filter_by(id=result.id, owner=row["owner"])).first():
         raise BadInput(f"the result of job {job.id} has the id of another job's")
     set_twins_aside(connection, slot.workload, result.script)
     served = connection.execute(sa.select(SERVED).where(results.c.id == result.id)).scalar_one()
     ended = {"result": result.id, "searched": job.searched if served and not job.given_inputs else None}
     connection.execute(jobs.update().where(jobs.c.id == job.id).values(ended))
-    for place in (replace(slot, pack=pack) for pack in result.best):
+    for place in (replace(slot, pack=pack) for pack in result.best if is_new):
         if not served:
             find_heir(connection, place)
         elif (own := _own_best(connection, place)) is None:
-            promote(db, connection, place, result.id, None)
+            promote(db, connection, place, result.id, None, "load")
         elif fastest_of(connection, [own, result.id]) == result.id:
             # The next `tune` then puts it through a final here.
             reopen_searches(connection, slot)
+    shapes.refresh(connection, [slot.workload])
     won = sa.select(bests.c.result).where(bests.c.workload == slot.workload, bests.c.result == result.id)
-    return Loaded(results=1, bests=connection.execute(won).first() is not None)
+    return Loaded(results=is_new, bests=is_new and connection.execute(won).first() is not None)
 
 
 def _own_best(connection: sa.Connection, slot: Slot) -> str | None:

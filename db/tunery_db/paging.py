@@ -1,6 +1,7 @@
 """Lists, paged by a column that only ever grows or is unique."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -9,6 +10,7 @@ from pydantic_core import to_json
 from tunery_core import limits
 from tunery_core.errors import BadInput
 from tunery_core.wire import Item, Page
+from tunery_db.records import seconds_of
 
 
 def page(
@@ -39,5 +41,9 @@ def page(
     return Page(items=items, next=following)
 
 
-def where_given(table: sa.Table, **values: str | None) -> list[sa.ColumnElement[bool]]:
-    return [table.c[column] == value for column, value in values.items() if value is not None]
+def where_given(
+    table: sa.Table, since: datetime | None = None, **values: Collection[str] | None
+) -> list[sa.ColumnElement[bool]]:
+    """Each column has one of its values, and the row was made no earlier than `since`."""
+    recent = [] if since is None else [table.c.created_at >= seconds_of(since)]
+    return [*recent, *(table.c[column].in_(sorted(own)) for column, own in values.items() if own is not None)]

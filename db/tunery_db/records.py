@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -12,10 +12,24 @@ import sqlalchemy as sa
 from pydantic import JsonValue
 
 from tunery_core.devices import Device
+from tunery_core.errors import BadInput, Denied
 from tunery_core.shapes import Sizes
-from tunery_core.wire import Candidate, Frozen, Json, Resources, Role, TrialStatus, Workload
+from tunery_core.upkeep import Identity
+from tunery_core.wire import (
+    ALL_PROJECTS,
+    DEFAULT_PROJECT,
+    Candidate,
+    Frozen,
+    Json,
+    Resources,
+    Role,
+    TrialStatus,
+    Workload,
+)
 
 TaskKind = Literal["plan", "trials", "final"]
+# Those that a query may tell of. None is all.
+Projects = frozenset[str] | None
 
 
 def new_id() -> str:
@@ -30,10 +44,68 @@ def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
+def sizes_of(column: str) -> Sizes:
+    return tuple(map(int, filter(None, column.split(","))))
+
+
+def seconds_of(when: datetime) -> float:
+    """A time without a zone is in UTC."""
+    return (when if when.tzinfo else when.replace(tzinfo=UTC)).timestamp()
+
+
+def projects_of(names: Collection[str]) -> Projects:
+    return None if ALL_PROJECTS in names else frozenset(names)
+
+
+def listed(projects: Projects) -> list[str]:
+    return [ALL_PROJECTS] if projects is None else sorted(projects)
+
+
 @dataclass(frozen=True)
 class Caller:
     name: str
     role: Role
+    projects: Projects = None
+    # The id of the token that they came with.
+    token: str | None = None
+
+    @property
+    def default_project(self) -> str | None:
+        if self.projects is None or DEFAULT_PROJECT in self.projects:
+            return DEFAULT_PROJECT
+        return min(self.projects) if len(self.projects) == 1 else None
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(
+            name=self.name, role=self.role, projects=listed(self.projects), project=self.default_project
+        )
+
+    def has_all(self, projects: Projects) -> bool:
+        return self.projects is None or (projects is not None and projects <= self.projects)
+
+    def among(self, asked: Collection[str] | None) -> Projects:
+        """The projects that a request names, or else all of the caller's."""
+        if not asked or (projects := projects_of(asked)) is None:
+            return self.projects
+        if not self.has_all(projects):
+            lacking = min(projects - (self.projects or set()))
+            raise Denied(f"{self._has()}, and not for {lacking}")
+        return projects
+
+    def project_for(self, asked: str | None) -> str:
+        """Of a new job."""
+        if (project := asked or self.default_project) is None:
+            raise BadInput(f"{self._has()}; choose one with `project`, --project or TUNERY_PROJECT")
+        self.among([project])
+        return project
+
+    def check_unlimited(self) -> None:
+        if self.projects is not None:
+            raise Denied(f"this concerns every project, and {self._has()}")
+
+    def _has(self) -> str:
+        return f"{self.name}'s token is for {', '.join(listed(self.projects))}"
 
 
 # Whoever has the database itself, or a server that has no tokens.
@@ -52,8 +124,7 @@ class Slot:
 
     @classmethod
     def of(cls, row: Any) -> "Slot":
-        sizes = tuple(map(int, filter(None, row.sizes.split(","))))
-        return cls(row.workload, sizes, row.device, row.tvm_version, row.pack)
+        return cls(row.workload, sizes_of(row.sizes), row.device, row.tvm_version, row.pack)
 
     def columns(self) -> dict[str, str | bool]:
         sizes = ",".join(map(str, self.sizes))
@@ -64,6 +135,10 @@ class Slot:
             "tvm_version": self.tvm_version,
             "pack": self.pack,
         }
+
+    def same_shape(self, table: sa.Table) -> sa.ColumnElement[bool]:
+        """On any device, and under any TVM."""
+        return sa.and_(*(table.c[name] == self.columns()[name] for name in ("workload", "sizes", "pack")))
 
     def matches(self, table: sa.Table) -> sa.ColumnElement[bool]:
         return sa.and_(*(table.c[column] == value for column, value in self.columns().items()))
@@ -89,6 +164,10 @@ class Order:
     given_inputs: bool = False
     # By name, the version of each rule that it may use.
     rules: Mapping[str, int] = field(default_factory=dict)
+    project: str = DEFAULT_PROJECT
+    first_hint: Json | None = None
+    # Whatever its budget was, a best answers it: it is for a TVM that no search can run under.
+    any_best: bool = False
 
     @property
     def slot(self) -> Slot:
@@ -126,6 +205,15 @@ class Build(Frozen):
     resources: Resources | None = None
     facts: JsonValue = None
     counts: list[Json] | None = None
+
+
+@dataclass(frozen=True)
+class Rival:
+    """The standing best that was in a final. The times are the winner's and its own, if they raced."""
+
+    result: str
+    winner_ms: float | None = None
+    ms: float | None = None
 
 
 @dataclass(frozen=True)

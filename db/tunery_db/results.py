@@ -1,5 +1,6 @@
-"""Workloads, their trials and their results."""
+"""Results, and which is the best."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -7,15 +8,16 @@ from typing import Any
 import sqlalchemy as sa
 
 from tunery_core.errors import NotFound
-from tunery_core.hint_json import rules_in
-from tunery_core.shapes import Sizes
+from tunery_core.upkeep import Cause
 from tunery_core.versions import CHECKS_VERSION
-from tunery_core.wire import Json, Page, Result, Trial, Workload
+from tunery_core.wire import Json, Result, Unserved, Workload
+from tunery_db import changes
 from tunery_db.database import Database, Now
+from tunery_db.names import get_workload, is_seen, names_of
 from tunery_db.outdated import OUTDATED
-from tunery_db.paging import page, where_given
-from tunery_db.records import Order, Slot, Winner, digest, new_id
-from tunery_db.tables import bests, jobs, results, trials, workloads
+from tunery_db.paging import where_given
+from tunery_db.records import Order, Projects, Rival, Slot, Winner, digest, new_id
+from tunery_db.tables import bests, jobs, names, results, workloads
 
 # Made once: building a statement costs more than running it.
 _RESULTS = sa.select(results, workloads.c.script.label("definition")).select_from(results.join(workloads))
@@ -36,7 +38,6 @@ _OWN = (
 _SHARED = sa.select(bests.c.result).where(
     *(column == sa.bindparam(column.name) for column in bests.primary_key)
 )
-_BEST = _RESULTS.where(results.c.id == sa.func.coalesce(_OWN.scalar_subquery(), _SHARED.scalar_subquery()))
 _RESULT = _RESULTS.where(results.c.id == sa.bindparam("id"))
 WHY_UNSERVED = sa.func.coalesce(results.c.withdrawn, results.c.set_aside)
 SERVED = WHY_UNSERVED.is_(None)
@@ -50,30 +51,68 @@ FASTEST_FIRST = (
 )
 
 
-def get_workload(db: Database, key: str) -> Workload:
-    with db.read() as connection:
-        row = connection.execute(sa.select(workloads).where(workloads.c.key == key)).first()
-    if row is None:
-        raise NotFound(f"there is no workload {key[:80]}")
-    return _workload(row)
-
-
-def list_workloads(db: Database, name: str | None, limit: int, cursor: str | None) -> Page[Workload]:
-    query = sa.select(workloads).where(*where_given(workloads, name=name))
-    with db.read() as connection:
-        return page(connection, query, workloads.c.key, _workload, limit, cursor)
-
-
-def best(db: Database, slot: Slot, symbols: Sequence[str], owner: str | None = None) -> Result | None:
+def best(
+    db: Database, slot: Slot, symbols: Sequence[str], owner: str | None = None, projects: Projects = None
+) -> Result | None:
     """The shared best, unless `owner` has a result for inputs of their own: then the latest of those.
 
     `symbols` are the caller's names, for the result's `shape`.
     """
-    return next((_result(row, symbols) for row in db.fetch(_BEST, **slot.columns(), owner=owner)), None)
+    named = {f"project{number}": project for number, project in enumerate(projects or ())}
+    rows = db.fetch(_best_among(len(named)), **slot.columns(), owner=owner, **named)
+    return next((_result(row, symbols) for row in rows), None)
+
+
+@functools.cache
+def _best_among(count: int) -> sa.Select[Any]:
+    """For a caller who is limited to so many projects, if to any."""
+    own, shared = _OWN, _SHARED
+    if projects := [sa.bindparam(f"project{number}", type_=sa.Text) for number in range(count)]:
+        sent = names.c.workload == sa.bindparam("workload"), names.c.project.in_(projects)
+        own = own.where(sa.exists().where(jobs.c.result == _own.c.id, jobs.c.project.in_(projects)))
+        shared = shared.where(sa.exists().where(*sent))
+    return _RESULTS.where(results.c.id == sa.func.coalesce(own.scalar_subquery(), shared.scalar_subquery()))
+
+
+def is_open_to(projects: Projects) -> sa.ColumnElement[bool]:
+    """A result is, if its workload is. One for a caller's own inputs is only where its job is."""
+    if projects is None:
+        return sa.true()
+    own_job = sa.exists().where(jobs.c.result == results.c.id, *where_given(jobs, project=projects))
+    return is_seen(results.c.workload, projects) & (SHARED | own_job)
+
+
+def get_result(
+    db: Database, result: str, projects: Projects, name: str | None = None
+) -> tuple[Result, Workload]:
+    """With its workload, by the projects' first name for it or by `name`. It must be one that is served."""
+    query = sa.select(results.c.workload, WHY_UNSERVED).where(results.c.id == result, is_open_to(projects))
+    with db.read() as connection:
+        key, why = connection.execute(query).first() or (None, None)
+    if key is None or why:
+        raise NotFound(f"result {result} was {why}" if why else f"there is no result {result[:80]}")
+    workload = get_workload(db, key, projects, name)
+    with db.read() as connection:
+        return read_result(connection, result, workload.symbols), workload
+
+
+def why_unserved(db: Database, ids: Sequence[str], projects: Projects) -> Unserved:
+    query = sa.select(results.c.id, WHY_UNSERVED).where(results.c.id.in_(ids), is_open_to(projects))
+    with db.read() as connection:
+        found = dict(connection.execute(query).all())
+    reasons = {id: why for id, why in found.items() if why}
+    return Unserved(reasons=reasons, unknown=[id for id in ids if id not in found])
+
+
+def bests_elsewhere(db: Database, slot: Slot, projects: Projects) -> list[tuple[str, str]]:
+    """The devices and versions of TVM under which the slot's shape has a best."""
+    query = sa.select(bests.c.device, bests.c.tvm_version).where(slot.same_shape(bests))
+    with db.read() as connection:
+        return sorted(connection.execute(query.where(is_seen(bests.c.workload, projects))))
 
 
 def tuned_slots(
-    db: Database, keys: Sequence[str], device: str, tvm_version: str
+    db: Database, keys: Sequence[str], device: str, tvm_version: str, projects: Projects
 ) -> list[tuple[Slot, Sequence[str]]]:
     """Those without packing in which these workloads have any result, each with its workload's symbols."""
     query = sa.select(*results.c["workload", "sizes", "device", "tvm_version"], sa.false().label("pack"))
@@ -82,13 +121,12 @@ def tuned_slots(
     )
     with db.read() as connection:
         slots = sorted(map(Slot.of, connection.execute(query.distinct())), key=lambda slot: slot.sizes)
-        named = connection.execute(sa.select(*workloads.c["key", "symbols"]).where(workloads.c.key.in_(keys)))
-        symbols = {row.key: row.symbols for row in named}
-    return [(slot, symbols[slot.workload]) for slot in slots]
+        symbols = {row.workload: row.symbols for row in reversed(names_of(connection, keys, projects))}
+    return [(slot, symbols[slot.workload]) for slot in slots if slot.workload in symbols]
 
 
 def earlier_winners(db: Database, order: Order) -> list[Json]:
-    """Of results that can't stand for this job: those of older checks, another TVM, or other inputs."""
+    """Of results that can't stand for this job: of older checks, another TVM or device, other inputs."""
     slot = order.slot
     alike = [results.c[column] == slot.columns()[column] for column in ("workload", "sizes", "device")]
     is_best = sa.exists().where(bests.c.result == results.c.id, bests.c.workload == slot.workload)
@@ -98,7 +136,7 @@ def earlier_winners(db: Database, order: Order) -> list[Json]:
     query = sa.select(results.c.hint).where(*alike, fits, (is_best & elsewhere) | outdated)
     with db.read() as connection:
         hints = connection.execute(query.order_by(results.c.created_at.desc())).scalars()
-        return list({digest(hint): hint for hint in hints}.values())
+        return list({digest(hint): hint for hint in filter(None, (order.first_hint, *hints))}.values())
 
 
 def in_slot(table: sa.Table, slot: Slot) -> sa.ColumnElement[bool]:
@@ -121,31 +159,55 @@ def challenger(db: Database, slot: Slot, symbols: Sequence[str]) -> Result | Non
         return read_result(connection, first[0], symbols) if first and first[0] != first[1] else None
 
 
-def lock_results(connection: sa.Connection, workload: str) -> None:
-    """Whoever changes a workload's bests takes this first, after any lock on a job."""
-    connection.execute(
-        sa.select(workloads.c.key).where(workloads.c.key == workload).with_for_update(key_share=True)
-    )
-
-
 def read_result(connection: sa.Connection, result: str, symbols: Sequence[str]) -> Result:
-    return _result(connection.execute(_RESULT, {"id": result}).one(), symbols)
+    if (row := connection.execute(_RESULT, {"id": result}).first()) is None:
+        raise NotFound(f"result {result} has been deleted")
+    return _result(row, symbols)
 
 
 def store_result(connection: sa.Connection, order: Order, winner: Winner) -> str:
-    row: dict[str, Any] = {
-        **asdict(winner),
-        **order.slot.columns(),
-        "id": new_id(),
-        "rules_version": order.rules_version,
-        "checks_version": CHECKS_VERSION,
-        "owner": order.sender if order.given_inputs else None,
-    }
-    connection.execute(results.insert().values(**row, created_at=Now()))
-    return row["id"]
+    """A schedule that is stored already keeps its id, and its timing if that was made here and in quiet."""
+    checked: dict[str, Any] = {"rules_version": order.rules_version, "checks_version": CHECKS_VERSION}
+    if order.given_inputs or (known := _stored_as(connection, order, winner)) is None:
+        owner = order.sender if order.given_inputs else None
+        row = {**asdict(winner), **order.slot.columns(), **checked, "id": new_id(), "owner": owner}
+        connection.execute(results.insert().values(**row, created_at=Now()))
+        return row["id"]
+    renewed = ["cleared"]
+    if (winner.coverage or 0) > (known.coverage or 0) or known.loaded:
+        renewed += ["verified_on", "coverage", "why_unchecked", "source"]
+    if known.loaded or (known.contended and not winner.contended):
+        renewed += ["latency_ms", "estimated_ms", "contended"]
+    checked |= {field: getattr(winner, field) for field in renewed} | {"loaded": False, "set_aside": None}
+    connection.execute(results.update().where(results.c.id == known.id).values(checked))
+    if len(renewed) > 1:
+        own = bests.c.workload == order.workload.key, bests.c.result == known.id
+        connection.execute(bests.update().where(*own).values(summarized=None))
+    return known.id
 
 
-def promote(db: Database, connection: sa.Connection, slot: Slot, result: str, rival: str | None) -> None:
+def _stored_as(connection: sa.Connection, order: Order, winner: Winner) -> Any:
+    """The best comes first. A job that names its hints is answered with one of them."""
+    is_best = sa.exists().where(order.slot.matches(bests), bests.c.result == results.c.id)
+    columns = results.c["id", "hint", "pass_config", "target", "coverage", "loaded", "contended"]
+    same = (
+        in_slot(results, order.slot),
+        SHARED,
+        results.c.withdrawn.is_(None),
+        results.c.script == winner.script,
+    )
+    for row in connection.execute(
+        sa.select(*columns).where(*same).order_by(~is_best, results.c.created_at)
+    ).all():
+        as_built = (row.pass_config, row.target) == (winner.pass_config, winner.target)
+        if as_built and (not order.hints or row.hint == winner.hint):
+            return row
+    return None
+
+
+def promote(
+    db: Database, connection: sa.Connection, slot: Slot, result: str, rival: Rival | None, cause: Cause
+) -> None:
     """Makes `result` the best in place of `rival`, which it met in a final.
 
     If another job's result has become the best since, the lower latency stays, or the lower estimate.
@@ -154,8 +216,10 @@ def promote(db: Database, connection: sa.Connection, slot: Slot, result: str, ri
     standing = connection.execute(
         sa.select(bests.c.result).where(slot.matches(bests)).with_for_update()
     ).scalar_one()
-    if standing == rival or fastest_of(connection, [result, standing]) == result:
+    met = rival if rival and rival.result == standing else None
+    if standing != result and (met or fastest_of(connection, [result, standing]) == result):
         connection.execute(bests.update().where(slot.matches(bests)).values(result=result))
+        changes.record(connection, slot, result, met or Rival(standing), cause)
 
 
 def loaded_best(connection: sa.Connection, slot: Slot) -> str | None:
@@ -167,79 +231,6 @@ def loaded_best(connection: sa.Connection, slot: Slot) -> str | None:
 def fastest_of(connection: sa.Connection, among: Sequence[str]) -> str | None:
     query = sa.select(results.c.id).where(results.c.id.in_(among))
     return connection.execute(query.order_by(*FASTEST_FIRST)).scalars().first()
-
-
-def list_trials(db: Database, job: str, status: str | None, limit: int, cursor: str | None) -> Page[Trial]:
-    query = sa.select(trials).where(trials.c.job == job, *where_given(trials, status=status))
-    with db.read() as connection:
-        return page(connection, query, trials.c.id, _trial, limit, cursor)
-
-
-def wrong_at(db: Database, slot: Slot, hint: Json, code: str | None) -> set[Sizes]:
-    """The sizes at which a trial of this hint, or of this code, gave a wrong result on the slot's device."""
-    alike = (trials.c.hint_key == digest(hint)) | (trials.c.code == (code or ""))
-    query = (
-        sa.select(*jobs.c["workload", "sizes", "device", "tvm_version", "pack"])
-        .distinct()
-        .join_from(jobs, trials)
-    )
-    query = query.where(jobs.c.workload == slot.workload, jobs.c.device == slot.device, alike)
-    with db.read() as connection:
-        return {
-            Slot.of(row).sizes for row in connection.execute(query.where(trials.c.status == "wrong_result"))
-        }
-
-
-def job_trials(db: Database, job: str) -> list[Trial]:
-    return _trials(db, trials.c.job == job)
-
-
-def slot_trials(db: Database, order: Order) -> list[Trial]:
-    """Those of every job for the same slot, on generated inputs, whose rules have not changed since."""
-    alike = order.slot.matches(jobs), jobs.c.rules_version == order.rules_version, ~jobs.c.given_inputs
-    query = sa.select(trials, jobs.c.rules).join(jobs).where(*alike).order_by(trials.c.id)
-    with db.read() as connection:
-        rows = connection.execute(query).all()
-    return [
-        _trial(row)
-        for row in rows
-        if all(row.rules.get(name) == order.rules.get(name) for name in rules_in(row.hint))
-    ]
-
-
-def counted_timings(
-    db: Database, device: str, rules_version: int, most: int
-) -> list[tuple[Slot, list[Json], float]]:
-    """The latest that a quiet machine made on generated inputs: each one's counts and its milliseconds."""
-    own = jobs.c.device == device, jobs.c.rules_version == rules_version, ~jobs.c.given_inputs
-    sound = (
-        trials.c.status == "ok",
-        ~trials.c.contended,
-        trials.c.latency_ms > 0,
-        trials.c.counts.is_not(None),
-    )
-    query = sa.select(
-        *jobs.c["workload", "sizes", "device", "tvm_version", "pack"], trials.c.counts, trials.c.latency_ms
-    )
-    query = query.join_from(jobs, trials).where(*own, *sound).order_by(trials.c.id.desc()).limit(most)
-    with db.read() as connection:
-        return [(Slot.of(row), row.counts, row.latency_ms) for row in connection.execute(query)]
-
-
-def _trials(db: Database, condition: sa.ColumnElement[bool]) -> list[Trial]:
-    with db.read() as connection:
-        return [
-            _trial(row)
-            for row in connection.execute(sa.select(trials).where(condition).order_by(trials.c.id))
-        ]
-
-
-def _workload(row: Any) -> Workload:
-    return Workload.model_validate(row._mapping)
-
-
-def _trial(row: Any) -> Trial:
-    return Trial.model_validate({**row._mapping, "rule": row.hint["rule"]})
 
 
 def _result(row: Any, symbols: Sequence[str]) -> Result:

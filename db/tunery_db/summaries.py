@@ -9,8 +9,9 @@ import sqlalchemy as sa
 from tunery_core.devices import Device
 from tunery_core.wire import Workload
 from tunery_db.database import Database
+from tunery_db.names import lock_results, names_of
 from tunery_db.records import Slot, digest
-from tunery_db.tables import bests, devices, jobs, results, summaries, trials, workloads
+from tunery_db.tables import bests, devices, jobs, results, shapes, summaries, trials, workloads
 
 # PostgreSQL indexes no row of more than some 2700 bytes.
 _WORDS_BYTES = 2000
@@ -20,7 +21,7 @@ _STALE = sa.select(*bests.primary_key, bests.c.result).where(_stale).limit(1)
 
 
 @dataclass(frozen=True)
-class Stale:
+class Unsummarized:
     """A best whose summary is missing or out of date."""
 
     slot: Slot
@@ -40,15 +41,20 @@ class Work:
     bytes: int = 0
 
 
-def next_stale(db: Database, key: str | None = None) -> Stale | None:
+def next_stale(db: Database, key: str | None = None) -> Unsummarized | None:
     """Of the workload with this key, or of any."""
     query = _STALE.order_by(bests.c.result) if key is None else _STALE.where(bests.c.workload == key)
     with db.read() as connection:
         if (best := connection.execute(query).first()) is None:
             return None
-        workload = connection.execute(sa.select(workloads).where(workloads.c.key == best.workload)).one()
+        if not (
+            workload := connection.execute(
+                sa.select(workloads).where(workloads.c.key == best.workload)
+            ).first()
+        ):
+            return None
         device = connection.execute(sa.select(devices).where(devices.c.name == best.device)).one()
-    return Stale(
+    return Unsummarized(
         Slot.of(best),
         best.result,
         Workload.model_validate(workload._mapping),
@@ -66,33 +72,43 @@ def mark_stale(db: Database, job_ids: Collection[str]) -> None:
         connection.execute(bests.update().where(among).values(summarized=None))
 
 
-def summarize(db: Database, stale: Stale, work: Work) -> None:
+def summarize(db: Database, stale: Unsummarized, work: Work) -> None:
     slot, columns = stale.slot, results.c
     wanted = sa.select(
-        *columns["hint", "latency_ms", "estimated_ms", "verified_on", "coverage", "packing", "created_at"]
+        *columns[
+            "id", "hint", "latency_ms", "estimated_ms", "verified_on", "coverage", "packing", "created_at"
+        ]
     ).where(columns.id == stale.result)
     mark = bests.update().where(slot.matches(bests), bests.c.result == stale.result)
+    shape = sa.select(shapes.c.project).where(
+        shapes.c.workload == slot.workload, shapes.c.sizes == slot.columns()["sizes"]
+    )
     with db.write() as connection:
+        lock_results(connection, slot.workload)
         if not connection.execute(mark.values(summarized=stale.result)).rowcount:
             return
         result = connection.execute(wanted).one()
         first_ms, is_winner = _first_candidate(connection, slot, digest(result.hint))
         connection.execute(summaries.delete().where(slot.matches(summaries)))
         # A kernel that packs nothing is listed once, for those who allow no packing.
-        if not slot.pack or result.packing:
-            row = _row(stale, work, result, first_ms)
+        listed = not slot.pack or result.packing
+        for project in connection.execute(shape.distinct()).scalars().all() if listed else ():
+            row = _row(
+                slot, names_of(connection, [slot.workload], frozenset([project])), work, result, first_ms
+            )
             # Two timings of one kernel differ by noise alone.
             gain = {"gain": 1.0} if is_winner and row["gain"] else {}
             connection.execute(summaries.insert().values(row | gain))
 
 
-def _row(stale: Stale, work: Work, result: Any, first_ms: float) -> dict[str, Any]:
-    latency, slot = result.latency_ms, stale.slot
-    sizes = zip(stale.workload.symbols, slot.sizes, strict=False)
+def _row(slot: Slot, names: list[Any], work: Work, result: Any, first_ms: float) -> dict[str, Any]:
+    """It shows the first of a project's `names`, and is found by each."""
+    latency, first = result.latency_ms, names[0]
+    sizes = zip(first.symbols, slot.sizes, strict=False)
     texts = {
         "operator": work.operator,
         "dtypes": " ".join(work.dtypes),
-        "name": _clipped(stale.workload.name, _WORDS_BYTES // 2),
+        "name": _clipped(first.name, _WORDS_BYTES // 2),
         "rule": _clipped(str(result.hint["rule"]), _WORDS_BYTES),
         "shape": " ".join(f"{symbol}={size}" for symbol, size in sizes),
         "shapes": work.shapes,
@@ -100,11 +116,14 @@ def _row(stale: Stale, work: Work, result: Any, first_ms: float) -> dict[str, An
     return {
         **slot.columns(),
         **texts,
-        "result": stale.result,
+        "project": first.project,
+        "result": result.id,
         "timed": latency is not None,
         "verified_on": result.verified_on,
         "coverage": result.coverage,
-        "words": _clipped(" ".join([slot.device, *texts.values()]).lower(), _WORDS_BYTES),
+        "words": _clipped(
+            " ".join([slot.device, *texts.values(), *(n.name for n in names[1:])]).lower(), _WORDS_BYTES
+        ),
         "ms": (result.estimated_ms or 0) if latency is None else latency,
         "gflops": work.flops / latency / 1e6 if latency else 0,
         "gbs": work.bytes / latency / 1e6 if latency else 0,

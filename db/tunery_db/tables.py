@@ -21,6 +21,7 @@ from sqlalchemy import (
     text,
 )
 
+from tunery_core.wire import DEFAULT_PROJECT
 from tunery_db.family import family_of
 
 metadata = MetaData(
@@ -42,6 +43,10 @@ def _required(name: str, kind: Any, *constraints: Any) -> Column[Any]:
 
 def _flag(name: str) -> Column[Any]:
     return Column(name, Boolean, nullable=False, server_default=false())
+
+
+def _project(primary_key: bool = False) -> Column[Any]:
+    return Column("project", Text, nullable=False, primary_key=primary_key, server_default=DEFAULT_PROJECT)
 
 
 def _partial_index(name: str, column: str, condition: str) -> Index:
@@ -72,16 +77,37 @@ workloads = Table(
     Index("ix_workloads_family", "family"),
 )
 
+# What each project has called a workload. A project that has no row here doesn't see it.
+names = Table(
+    "names",
+    metadata,
+    Column("workload", Text, ForeignKey("workloads.key"), primary_key=True),
+    _project(primary_key=True),
+    Column("name", Text, primary_key=True),
+    _required("symbols", _Json),
+    _required("created_at", Double),
+    Index("ix_names_project", "project", "workload"),
+    Index("ix_names_name", "name"),
+)
+
 # How senders wrote a workload. MetaSchedule finds a function only as it was written.
 spellings = Table(
     "spellings",
     metadata,
     Column("workload", Text, ForeignKey("workloads.key"), primary_key=True),
+    _project(primary_key=True),
     Column("digest", Text, primary_key=True),
     _required("script", Text),
 )
 
-devices = Table("devices", metadata, Column("name", Text, primary_key=True), _required("description", _Json))
+devices = Table(
+    "devices",
+    metadata,
+    Column("name", Text, primary_key=True),
+    _required("description", _Json),
+    _flag("is_default"),
+    _flag("retired"),
+)
 
 workers = Table(
     "workers",
@@ -94,6 +120,7 @@ workers = Table(
     # What `tunery rules` lists.
     Column("rules", _Json, nullable=False, server_default="[]"),
     _required("seen_at", Double),
+    _flag("draining"),
 )
 
 results = Table(
@@ -124,7 +151,7 @@ results = Table(
     _flag("loaded"),
     # The ids of the withdrawn results of the same script, at whose sizes too it has passed the checks.
     Column("cleared", _Json),
-    # By whom, and why; and why it must pass a final again. Only these two columns may change.
+    # By whom, and why; and why it must pass a final again.
     Column("withdrawn", Text),
     Column("set_aside", Text),
     Index("ix_results_slot", "workload", "sizes", "device"),
@@ -140,6 +167,55 @@ bests = Table(
     _partial_index("ix_bests_unsummarized", "result", "summarized IS NULL OR summarized <> result"),
 )
 
+# Each shape that a project has had a result for. All of it is derived, by `shapes.refresh`.
+shapes = Table(
+    "shapes",
+    metadata,
+    Column("workload", Text, ForeignKey("workloads.key"), primary_key=True),
+    _project(primary_key=True),
+    Column("sizes", Text, primary_key=True),
+    Column("pack", Boolean, primary_key=True),
+    # The devices and versions under which it has a best. Many rows have the same, and so one digest.
+    _required("editions", _Json),
+    _required("digest", Text),
+    Index("ix_shapes_digest", "project", "digest", "workload", "sizes", "pack"),
+)
+
+# A row for each project that had the shape when its best was replaced.
+changes = Table(
+    "changes",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    _project(),
+    *_slot(),
+    _required("cause", Text),
+    _required("result", Text),
+    _required("replaced", Text),
+    # Both from the final in which they met.
+    Column("latency_ms", Double),
+    Column("replaced_ms", Double),
+    _required("created_at", Double),
+    Index("ix_changes_project", "project", "id"),
+    Index("ix_changes_created_at", "created_at"),
+    Index("ix_changes_workload", "workload"),
+)
+
+# What `--output` writes for a result, as a zip. A worker fills in `archive` or `error`.
+libraries = Table(
+    "libraries",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    _required("result", Text, ForeignKey("results.id")),
+    _required("naming", _Json),
+    Column("archive", LargeBinary),
+    Column("error", Text),
+    # Null once it is done.
+    Column("lease_until", Double),
+    _required("created_at", Double),
+    Index("ix_libraries_result", "result"),
+    Index("ix_libraries_lease_until", "lease_until"),
+)
+
 _SORTED_TEXTS = ("name", "operator", "dtypes", "device", "words")
 
 # What lists of bests show, in rows narrow enough to search. All of it is derived. An unknown figure is 0.
@@ -147,6 +223,7 @@ summaries = Table(
     "summaries",
     metadata,
     *(Column(column.name, column.type, primary_key=True) for column in bests.primary_key),
+    _project(primary_key=True),
     _required("result", Text),
     _required("timed", Boolean),
     Column("verified_on", Text),
@@ -156,6 +233,7 @@ summaries = Table(
     *(_required(name, Double) for name in ("ms", "gflops", "gbs", "gain", "first_ms", "created_at")),
     ForeignKeyConstraint(bests.primary_key.columns.keys(), list(bests.primary_key), ondelete="CASCADE"),
     Index("ix_summaries_result", "result"),
+    Index("ix_summaries_project", "project", "timed", "created_at", "result"),
     *(
         Index(f"ix_summaries_{name}", "timed", name, "result")
         for name in (*_SORTED_TEXTS, "ms", "gflops", "gbs", "gain", "created_at")
@@ -167,6 +245,7 @@ jobs = Table(
     metadata,
     Column("number", _Serial, primary_key=True),
     Column("id", Text, nullable=False, unique=True),
+    _project(),
     *_slot(),
     # The version of what all rules share, and by name that of each rule which the job may use.
     _required("rules_version", Integer),
@@ -176,6 +255,8 @@ jobs = Table(
     _required("trials", Integer),
     Column("seconds", Double),
     Column("hints", _Json),
+    # The hint to try first, which won where this job's result is missing.
+    Column("first_hint", _Json),
     _required("retune", Boolean),
     _flag("given_inputs"),
     _required("priority", Integer),
@@ -184,6 +265,8 @@ jobs = Table(
     _required("payer", Text),
     # A hash of the request while the job is in flight, so that the same request can only join it.
     Column("in_flight", Text, unique=True),
+    # Another project's job in flight for the same request. This one then has no task, and ends as that does.
+    Column("leader", Text),
     _required("status", Text),
     _required("cached", Boolean),
     _required("callers", Integer),
@@ -202,6 +285,22 @@ jobs = Table(
     Column("ended_at", Double),
     Index("ix_jobs_slot", "workload", "sizes", "device", "tvm_version", "searched"),
     Index("ix_jobs_status", "status", "number"),
+    Index("ix_jobs_project", "project", "number"),
+    Index("ix_jobs_result", "result", "project", "number"),
+    _partial_index("ix_jobs_leader", "leader", "leader IS NOT NULL"),
+)
+
+# A row for each script of a batch. `job` is null once its workload has been deleted.
+batches = Table(
+    "batches",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    _project(),
+    Column("job", Text, ForeignKey("jobs.id")),
+    # The function's name and its symbols'. A job that it joined has those of its first caller.
+    Column("naming", _Json),
+    Index("ix_batches_job", "job"),
 )
 
 # A caller's own arrays, for as long as the job is in flight. Only workers read them.
@@ -243,6 +342,17 @@ tokens = Table(
     Column("revoked_at", Double),
     # Whether it is, or was, a server's TUNERY_ADMIN_TOKEN. Null where that may be so.
     Column("configured", Boolean),
+    Column("projects", _Json, nullable=False, server_default='["*"]'),
+    Column("expires_at", Double),
+    Column("last_used_at", Double),
+)
+
+audit = Table(
+    "audit",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    _required("created_at", Double),
+    *(_required(name, Text) for name in ("actor", "action", "detail")),
 )
 
 # Browsers that have signed in. Each is only as good as its token.
@@ -261,6 +371,7 @@ tallies = Table(
     Column("worker", Text, primary_key=True),
     Column("device", Text, primary_key=True),
     Column("status", Text, primary_key=True),
+    _project(primary_key=True),
     _required("trials", BigInteger),
 )
 

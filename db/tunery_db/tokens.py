@@ -1,21 +1,37 @@
 """Tokens. Only their hashes are stored."""
 
+import functools
 import hashlib
+import json
 import secrets
 from typing import Any
 
 import sqlalchemy as sa
 
-from tunery_core.errors import BadInput, NotFound
-from tunery_core.wire import Page, Token, TokenRequest
+from tunery_core.errors import BadInput, Denied, NotFound
+from tunery_core.upkeep import Token, TokenRequest
+from tunery_core.wire import Page, Role
+from tunery_db import audit
 from tunery_db.database import Database, Now
 from tunery_db.paging import page
-from tunery_db.records import Caller, moment, new_id
+from tunery_db.records import LOCAL, Caller, Projects, listed, moment, new_id, projects_of
 from tunery_db.tables import sessions, tokens
 
 SESSION_SECONDS = 30 * 24 * 3600
 _SHORTEST = 32
-_ALL = sa.select(tokens.c.digest, tokens.c.name, tokens.c.role, tokens.c.revoked_at)
+_CONFIGURED = "TUNERY_ADMIN_TOKEN"
+_ALL = sa.select(
+    *tokens.c["digest", "revoked_at"],
+    (tokens.c.expires_at <= Now()).label("expired"),
+    *tokens.c["name", "role", "id"],
+    sa.cast(tokens.c.projects, sa.Text).label("projects"),
+)
+
+
+class Callers(dict[str, Caller | None]):
+    """By the digest of every token that there has been; None for one that is revoked or has `expired`."""
+
+    expired: frozenset[str] = frozenset()
 
 
 def digest_of(secret: str) -> str:
@@ -23,11 +39,18 @@ def digest_of(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
-def create(db: Database, request: TokenRequest) -> Token:
+def create(db: Database, request: TokenRequest, by: Caller = LOCAL) -> Token:
+    if request.projects:
+        projects = by.among(request.projects)
+    else:
+        projects = by.projects if request.role == "admin" else frozenset([by.project_for(None)])
     secret = f"tunery_{secrets.token_urlsafe(32)}"
-    insert = tokens.insert().values(_row(request, secret)).returning(tokens)
     with db.write() as connection:
-        return _token(connection.execute(insert).one()).model_copy(update={"secret": secret})
+        row = connection.execute(
+            tokens.insert().values(_row(request, projects, secret)).returning(tokens)
+        ).one()
+        audit.record(connection, by.name, "token_create", _described(row))
+    return _token(row).model_copy(update={"secret": secret})
 
 
 def adopt_admin(db: Database, secret: str) -> bool:
@@ -39,40 +62,81 @@ def adopt_admin(db: Database, secret: str) -> bool:
         raise BadInput(
             f"TUNERY_ADMIN_TOKEN needs {_SHORTEST} random letters and digits: openssl rand -hex 32"
         )
-    row = _row(TokenRequest(name="admin", role="admin"), secret)
+    row = _row(TokenRequest(name="admin", role="admin"), None, secret)
     own, others = tokens.c.digest == row["digest"], tokens.c.digest != row["digest"]
     with db.write() as connection:
-        connection.execute(db.insert(tokens).values(row).on_conflict_do_nothing())
+        for new in connection.execute(
+            db.insert(tokens).values(row).on_conflict_do_nothing().returning(tokens)
+        ).all():
+            audit.record(connection, _CONFIGURED, "token_create", _described(new))
         marked = tokens.update().where(own).values(configured=True)
         since, revoked = connection.execute(marked.returning(tokens.c.created_at, tokens.c.revoked_at)).one()
         if revoked is None:
             # One of unknown origin that is younger than this one can't have been replaced by it.
             replaced = sa.func.coalesce(tokens.c.configured, tokens.c.created_at <= since)
             live = others, tokens.c.revoked_at.is_(None)
-            connection.execute(tokens.update().where(*live, replaced).values(revoked_at=Now()))
+            _revoke(connection, _CONFIGURED, *live, replaced)
             connection.execute(tokens.update().where(tokens.c.configured.is_(None)).values(configured=False))
     return revoked is None
 
 
-def callers(db: Database) -> dict[str, Caller | None]:
-    """By the digest of every token that there has been; None for one that is revoked."""
-    return {digest: None if revoked else Caller(name, role) for digest, name, role, revoked in db.fetch(_ALL)}
+def callers(db: Database) -> Callers:
+    rows = db.fetch(_ALL)
+    found = Callers((row[0], None if row.revoked_at or row.expired else _caller(*row[3:])) for row in rows)
+    found.expired = frozenset(row.digest for row in rows if row.expired and not row.revoked_at)
+    return found
 
 
-def list_tokens(db: Database, limit: int, cursor: str | None) -> Page[Token]:
-    with db.read() as connection:
-        return page(connection, sa.select(tokens), tokens.c.id, _token, limit, cursor)
+@functools.lru_cache(4096)
+def _caller(name: str, role: Role, id: str, projects: str) -> Caller:
+    return Caller(name, role, projects_of(json.loads(projects)), id)
 
 
-def revoke(db: Database, id_or_name: str) -> list[Token]:
-    """One token, or all of a user's."""
-    named = (tokens.c.id == id_or_name) | (tokens.c.name == id_or_name)
-    update = tokens.update().where(named).values(revoked_at=sa.func.coalesce(tokens.c.revoked_at, Now()))
+def mark_used(db: Database, token: str) -> None:
     with db.write() as connection:
-        rows = connection.execute(update.returning(tokens)).all()
-    if not rows:
-        raise NotFound(f"there is no token with the id or the name {id_or_name[:80]}")
-    return list(map(_token, rows))
+        connection.execute(tokens.update().where(tokens.c.id == token).values(last_used_at=Now()))
+
+
+def list_tokens(db: Database, limit: int, cursor: str | None, by: Caller = LOCAL) -> Page[Token]:
+    with db.read() as connection:
+        theirs = [row.id for row in connection.execute(sa.select(tokens)) if _is_theirs(row, by)]
+        return page(
+            connection, sa.select(tokens).where(tokens.c.id.in_(theirs)), tokens.c.id, _token, limit, cursor
+        )
+
+
+def revoke(db: Database, id_or_name: str, by: Caller = LOCAL) -> list[Token]:
+    """One token, or all of a user's. An admin who came with a token must leave one that can do as much."""
+    with db.write() as connection:
+        # All of them, so that two admins can't revoke each other at once.
+        every = sa.select(tokens, _ALL.selected_columns.expired).order_by(tokens.c.id)
+        rows = connection.execute(every.with_for_update(key_share=True)).all()
+        named = {row.id for row in rows if id_or_name in (row.id, row.name) and _is_theirs(row, by)}
+        if not named:
+            raise NotFound(f"there is no token with the id or the name {id_or_name[:80]}")
+        admins = (row for row in rows if row.role == "admin" and not (row.revoked_at or row.expired))
+        left = (
+            Caller(row.name, row.role, projects_of(row.projects)) for row in admins if row.id not in named
+        )
+        if by.token and not any(admin.has_all(by.projects) for admin in left):
+            raise Denied("that would revoke the last admin's token; make another admin's first")
+        _revoke(connection, by.name, tokens.c.id.in_(named), tokens.c.revoked_at.is_(None))
+        return list(map(_token, connection.execute(sa.select(tokens).where(tokens.c.id.in_(named)))))
+
+
+def _revoke(connection: sa.Connection, by: str, *which: sa.ColumnElement[bool]) -> None:
+    for row in connection.execute(
+        tokens.update().where(*which).values(revoked_at=Now()).returning(tokens)
+    ).all():
+        audit.record(connection, by, "token_revoke", _described(row))
+
+
+def _is_theirs(token: Any, admin: Caller) -> bool:
+    return admin.has_all(projects_of(token.projects))
+
+
+def _described(token: Any) -> str:
+    return f"token {token.id} of {token.name}: {token.role} in {', '.join(token.projects)}"
 
 
 def open_session(db: Database, secret: str, token_digest: str) -> None:
@@ -94,11 +158,12 @@ def close_session(db: Database, secret: str) -> None:
         connection.execute(sessions.delete().where(sessions.c.digest == digest_of(secret)))
 
 
-def _row(request: TokenRequest, secret: str) -> dict[str, Any]:
+def _row(request: TokenRequest, projects: Projects, secret: str) -> dict[str, Any]:
     made = {"id": new_id(), "digest": digest_of(secret), "created_at": Now(), "configured": False}
-    return request.model_dump() | made
+    lasts = {"expires_at": Now() + request.expires_in_days * 86400} if request.expires_in_days else {}
+    return {"name": request.name, "role": request.role, "projects": listed(projects), **made, **lasts}
 
 
 def _token(row: Any) -> Token:
-    times = {"created_at": moment(row.created_at), "revoked_at": row.revoked_at and moment(row.revoked_at)}
+    times = {name: at and moment(at) for name, at in row._mapping.items() if name.endswith("_at")}
     return Token.model_validate({**row._mapping, **times})

@@ -9,8 +9,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from tunery_core.shapes import Sizes
+from tunery_db import changes, shapes
 from tunery_db.outdated import OUTDATED
-from tunery_db.records import Slot
+from tunery_db.records import Rival, Slot
 from tunery_db.results import FASTEST_FIRST, SERVED, SHARED, in_slot
 from tunery_db.tables import bests, jobs, results
 
@@ -33,23 +34,23 @@ def withdrawn_twins(connection: sa.Connection, workload: str, script: str) -> di
     return {row.id: Slot.of(row).sizes for row in found}
 
 
-def strike(connection: sa.Connection, slot: Slot, script: str, note: str) -> tuple[int, list[str]]:
+def strike(connection: sa.Connection, slot: Slot, script: str, note: str) -> tuple[list[str], list[str]]:
     """Withdraws the slot's results that have this script, and sets aside those elsewhere.
 
-    Returns how many were withdrawn, and the ids of the bests that were set aside.
+    Returns the ids of those that were withdrawn, and of the bests that were set aside.
     """
     same = in_slot(results, slot), results.c.withdrawn.is_(None) | ~_BANS, results.c.script == script
     marked = results.update().where(*same).values(withdrawn=note).returning(results.c.id)
     if not (gone := connection.execute(marked).scalars().all()):
-        return 0, []
+        return [], []
     _replace(connection, slot, list(gone))
-    return len(gone), set_twins_aside(connection, slot.workload, script)
+    return list(gone), set_twins_aside(connection, slot.workload, script)
 
 
-def strike_every_size(connection: sa.Connection, slot: Slot, script: str, note: str) -> None:
+def strike_every_size(connection: sa.Connection, slot: Slot, script: str, note: str) -> list[str]:
     """A result serves every size, so a script that is wrong at one is wrong in each of the device's slots."""
-    for row in _twins(connection, slot.workload, script, results.c.device == slot.device):
-        strike(connection, Slot.of(row), script, note)
+    twins = _twins(connection, slot.workload, script, results.c.device == slot.device)
+    return [gone for row in twins for gone in strike(connection, Slot.of(row), script, note)[0]]
 
 
 def set_twins_aside(connection: sa.Connection, workload: str, script: str) -> list[str]:
@@ -67,7 +68,7 @@ def set_aside(connection: sa.Connection, slot: Slot, result: str, note: str) -> 
     return [result] if _replace(connection, slot, [result]) else []
 
 
-def find_heir(connection: sa.Connection, slot: Slot) -> None:
+def find_heir(connection: sa.Connection, slot: Slot) -> str | None:
     """Where the slot has no best, its fastest sound result becomes that: one of its own, if it has any."""
     fits = sa.true() if slot.pack else results.c.packing.is_(None)
     vacant = ~sa.exists().where(slot.matches(bests))
@@ -75,6 +76,7 @@ def find_heir(connection: sa.Connection, slot: Slot) -> None:
     order = FASTEST_FIRST[0], results.c.loaded, *FASTEST_FIRST[1:]
     if heir := connection.execute(left.order_by(*order).limit(1)).scalar():
         connection.execute(bests.insert().values(**slot.columns(), result=heir))
+    return heir
 
 
 def reopen_searches(connection: sa.Connection, slot: Slot) -> None:
@@ -86,9 +88,12 @@ def reopen_searches(connection: sa.Connection, slot: Slot) -> None:
 def _replace(connection: sa.Connection, slot: Slot, gone: list[str]) -> bool:
     """Returns whether one of them was a best."""
     emptied = bests.delete().where(in_slot(bests, slot), bests.c.result.in_(gone))
-    places = connection.execute(emptied.returning(bests.c.pack)).scalars().all()
-    for pack in places:
-        find_heir(connection, replace(slot, pack=pack))
+    places = connection.execute(emptied.returning(bests.c.pack, bests.c.result)).all()
+    for pack, result in places:
+        if heir := find_heir(connection, place := replace(slot, pack=pack)):
+            changes.record(connection, place, heir, Rival(result), "withdrawal")
+    if places:
+        shapes.refresh(connection, [slot.workload])
     reopen_searches(connection, slot)
     return bool(places)
 

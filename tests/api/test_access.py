@@ -15,7 +15,7 @@ from tests.support import commands, servers
 from tests.support.samples import sample
 from tunery.remote import Remote
 from tunery_api.peers import account_of
-from tunery_core.wire import TokenRequest
+from tunery_core.upkeep import TokenRequest
 from tunery_db import tokens as stored_tokens
 
 ROLES = ["read", "submit", "admin"]
@@ -39,6 +39,15 @@ NEEDS = {
     ("POST", "/v1/lookup/sizes"): "read",
     ("POST", "/v1/lookup"): "read",
     ("POST", "/v1/explain"): "read",
+    ("GET", "/v1/batches/{id}"): "read",
+    ("GET", "/v1/results/{id}"): "read",
+    ("GET", "/v1/results/{id}/library"): "read",
+    ("GET", "/v1/changes"): "read",
+    ("GET", "/v1/stale"): "read",
+    ("GET", "/v1/me"): "read",
+    ("POST", "/v1/lookup/unserved"): "read",
+    ("POST", "/v1/batches"): "submit",
+    ("POST", "/v1/stale/retune"): "submit",
     ("POST", "/v1/jobs"): "submit",
     ("POST", "/v1/jobs/{id}/cancel"): "submit",
     ("GET", "/v1/tokens"): "admin",
@@ -47,6 +56,10 @@ NEEDS = {
     ("POST", "/v1/results/{id}/withdraw"): "admin",
     ("POST", "/v1/prune"): "admin",
     ("POST", "/v1/fit"): "admin",
+    ("DELETE", "/v1/workloads/{key}"): "admin",
+    ("PATCH", "/v1/devices/{name}"): "admin",
+    ("POST", "/v1/workers/{id}/drain"): "admin",
+    ("GET", "/v1/audit"): "admin",
     ("GET", "/v1/dump"): "admin",
     ("POST", "/v1/load"): "admin",
 }

@@ -15,8 +15,8 @@ from tunery_api.fresh import Fresh
 from tunery_api.service import Service
 from tunery_core import limits
 from tunery_core.queue import LocalDelivery
+from tunery_core.upkeep import TokenRequest
 from tunery_core.versions import tvm_version
-from tunery_core.wire import TokenRequest
 from tunery_db import fleet, jobs, tokens
 from tunery_db.database import Database
 from tunery_db.records import Outcome

@@ -24,9 +24,10 @@ from tunery_core.given import as_file
 from tunery_core.queue import LocalDelivery
 from tunery_core.versions import tvm_version
 from tunery_core.wire import JobRequest
-from tunery_db import jobs, results, tables
+from tunery_db import jobs, tables
 from tunery_db.database import Database
 from tunery_db.records import Order
+from tunery_db.trials import job_trials
 from tunery_rules import RULES_VERSION
 from tunery_worker.verify.verifier import Verifier
 from tunery_worker.worker import Worker
@@ -137,7 +138,7 @@ def test_a_kernel_that_is_wrong_on_them_alone_loses(tmp_path):
         worker.running(job),
     ):
         wait_until(lambda: jobs.get(db, job).ended, 200)
-    (trial,) = results.job_trials(db, job)
+    (trial,) = job_trials(db, job)
     assert trial.status == "wrong_result" and "on the given inputs, p2[…] is …, expected …" in trial.message
     assert "77" not in jobs.get(db, job).error.partition("such as")[2]
 

@@ -4,7 +4,7 @@ from tunery_backends import cuda
 from tunery_backends.targets import choose_device, device_to_emulate, local_devices
 from tunery_backends.tvm_target import describe_target
 from tunery_core.cuda.cards import Card
-from tunery_core.devices import cpu_device, local_cpu
+from tunery_core.devices import Roster, cpu_device, local_cpu
 from tunery_core.errors import BadInput
 from tunery_core.gpus import card_device, catalogue, catalogue_device
 from tunery_core.shapes import parse_shape
@@ -12,6 +12,10 @@ from tunery_core.shapes import parse_shape
 XEON = cpu_device("Intel(R) Xeon(R) Gold 6338 CPU", "avx512", 32)
 RYZEN = cpu_device("AMD Ryzen 9 5950X 16-Core Processor", "avx2", 16)
 BOTH = [XEON, RYZEN]
+
+
+def roster(known, live):
+    return Roster(known, {device.name for device in live})
 
 
 def card(listed, model, **changes):
@@ -40,7 +44,7 @@ def here(target):
 
 def emulated(target, known):
     return device_to_emulate(
-        target, lambda t: choose_device(t, known, known, describe_target), describe_target
+        target, lambda t: choose_device(t, roster(known, known), describe_target), describe_target
     )
 
 
@@ -60,7 +64,7 @@ def test_a_cpu_is_its_model_instructions_and_threads():
     ],
 )
 def test_a_target_means_one_of_the_servers_devices(target, live, chosen):
-    assert choose_device(target, BOTH, live, describe_target) == chosen
+    assert choose_device(target, roster(BOTH, live), describe_target) == chosen
 
 
 @pytest.mark.parametrize(
@@ -82,7 +86,7 @@ def test_a_target_means_one_of_the_servers_devices(target, live, chosen):
 )
 def test_a_target_is_never_guessed(target, known, cause):
     with pytest.raises(BadInput, match=cause):
-        choose_device(target, known, known, describe_target)
+        choose_device(target, roster(known, known), describe_target)
 
 
 @pytest.mark.parametrize(
@@ -99,12 +103,12 @@ def test_a_target_is_never_guessed(target, known, cause):
     ],
 )
 def test_a_gpu_is_found_by_its_family_or_its_architecture(target, live, chosen):
-    assert choose_device(target, FLEET, live, describe_target) == chosen
+    assert choose_device(target, roster(FLEET, live), describe_target) == chosen
 
 
 def test_a_card_that_was_stored_before_its_family_was_listed_answers_to_it():
     stored = A100.model_copy(update={"gpu": A100.gpu.model_copy(update={"family": None})})
-    assert choose_device("a100", [XEON, stored], [], describe_target) == stored
+    assert choose_device("a100", roster([XEON, stored], []), describe_target) == stored
 
 
 def test_auto_means_this_machines_gpus_and_else_its_cpu(plug_in):
@@ -145,7 +149,7 @@ def test_auto_says_why_it_passes_over_a_gpu_that_is_too_old(plug_in, caplog):
 
 def test_a_server_whose_gpu_is_unusable_takes_another_gpu_for_auto_but_no_cpu():
     def chosen(target, live):
-        return choose_device(target, FLEET, live, describe_target, unusable="its driver is old")
+        return choose_device(target, roster(FLEET, live), describe_target, unusable="its driver is old")
 
     assert (chosen("auto", [XEON, L4]), chosen("cpu", [XEON])) == (L4, XEON)
     with pytest.raises(BadInput, match=r"its driver is old.*target cpu"):

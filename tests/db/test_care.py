@@ -2,11 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.orders import ORDER, PASSED, candidate, finish, ledger, order, winner
+from tests.support.orders import ORDER, PASSED, ROOT_USER, candidate, finish, ledger, order, winner
 from tunery_core.errors import NotFound
 from tunery_db import care, jobs, results, withdrawals
 from tunery_db.ledger import LeaseLost
-from tunery_db.records import Outcome
+from tunery_db.records import Outcome, Rival
+from tunery_db.trials import job_trials
 
 
 def tuned(db, script, latency_ms, **changes):
@@ -16,7 +17,7 @@ def tuned(db, script, latency_ms, **changes):
 
 
 def withdraw(db, job):
-    return care.withdraw(db, job.best.id, "root", "it overflows", lambda order: order)
+    return care.withdraw(db, job.best.id, ROOT_USER, "it overflows", lambda order: order)
 
 
 def test_the_next_best_takes_a_withdrawn_results_place(db):
@@ -35,7 +36,7 @@ def test_the_next_best_takes_a_withdrawn_results_place(db):
     with db.read() as connection:
         assert list(withdrawals.withdrawn_scripts(connection, order(tvm_version="2.0").slot)) == ["bad"]
     with pytest.raises(NotFound):
-        care.withdraw(db, "nothing", "root", "no", lambda order: order)
+        care.withdraw(db, "nothing", ROOT_USER, "no", lambda order: order)
 
 
 def test_a_final_in_flight_cannot_bring_a_withdrawn_result_back(db):
@@ -44,7 +45,7 @@ def test_a_final_in_flight_cannot_bring_a_withdrawn_result_back(db):
     task = worker.claim()
     assert withdraw(db, bad).best is None
     with pytest.raises(LeaseLost, match="withdrawn"):
-        worker.succeed(task, replace(winner(), script="bad"), True, bad.best.id, 8)
+        worker.succeed(task, replace(winner(), script="bad"), True, Rival(bad.best.id), 8)
     assert results.best(db, ORDER.slot, ["m"]) is None
 
 
@@ -77,7 +78,7 @@ def test_pruning_takes_only_the_losers_of_old_ended_jobs(db):
             worker.succeed(task, winner(), True, None, 8)
     before = jobs.get(db, ids[0])
     assert [care.prune(db, days) for days in (1, 0, 0)] == [0, 4, 0]
-    left = [[trial.hint["tile"][0] for trial in results.job_trials(db, job)] for job in ids]
+    left = [[trial.hint["tile"][0] for trial in job_trials(db, job)] for job in ids]
     assert left == [[1, 4, 5, 6, 7], list(range(9))]
     assert jobs.get(db, ids[0]) == before
     assert jobs.submit(db, order(sizes=(1,))).cached

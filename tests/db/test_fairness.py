@@ -52,7 +52,7 @@ def test_a_job_says_when_no_worker_can_take_it(db):
     fleet.heartbeat(db, "one", DEVICE, {"tvm": "1.0", "rules": "1"}, False, ["files"])
     assert jobs.get(db, job.id).stalled is None
     ledger(db).claim()
-    listed = fleet.list_workers(db, None, 10, None).items
+    listed = fleet.list_workers(db, 10, None).items
     assert [(w.id, w.job, w.confinement) for w in listed] == [("new", None, None), ("one", job.id, ["files"])]
 
 

@@ -106,7 +106,7 @@ def test_its_token_finds_the_best_of_the_same_script(db, notes, job):
     best = job["tuned"].best
     # What another TVM measured is kept, but not served.
     expected = best.model_dump(mode="json") if best.tvm_version == tvm_version() else None
-    assert (live.status_code, live.json()) == (200, {"results": [expected]})
+    assert (live.status_code, live.json()["results"]) == (200, [expected])
     assert (revoked.status_code, revoked.json()["detail"]) == (401, "the token was revoked")
 
 

@@ -6,6 +6,7 @@ from tests.support.orders import ORDER, PASSED, candidate, finish, ledger, order
 from tunery_core.devices import cpu_device
 from tunery_core.errors import BadInput, NotFound
 from tunery_db import jobs, results
+from tunery_db.trials import slot_trials
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def test_a_job_ends_with_its_last_caller_and_keeps_its_trials(db):
     jobs.submit(db, ORDER)
     ledger(db).add_trial(ledger(db).claim(), candidate(1), PASSED)
     assert [jobs.cancel(db, job).status for _ in range(3)] == ["running", "cancelled", "cancelled"]
-    assert [trial.timings_ms for trial in results.slot_trials(db, ORDER)] == [[2.0, 2.1]]
+    assert [trial.timings_ms for trial in slot_trials(db, ORDER)] == [[2.0, 2.1]]
     assert jobs.submit(db, ORDER).id != job
 
 
@@ -86,7 +87,7 @@ def test_pages_cover_every_job_once(db):
     first = jobs.list_jobs(db, 3, None)
     second = jobs.list_jobs(db, 3, first.next)
     assert [job.id for job in first.items + second.items] == submitted[::-1] and second.next is None
-    assert jobs.list_jobs(db, 3, None, status="failed").items == []
+    assert jobs.list_jobs(db, 3, None, status=["failed"]).items == []
     with pytest.raises(BadInput, match="cursor"):
         jobs.list_jobs(db, 3, "1; DROP TABLE jobs")
     with pytest.raises(NotFound):

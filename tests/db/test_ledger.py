@@ -8,9 +8,10 @@ from tunery_core.devices import cpu_device
 from tunery_core.gpus import catalogue_device
 from tunery_core.queue import EMULATION_QUEUE
 from tunery_core.wire import Resources
-from tunery_db import fleet, jobs, results
+from tunery_db import fleet, jobs
 from tunery_db.ledger import LeaseLost, waiting_tasks
 from tunery_db.records import Build, Outcome
+from tunery_db.trials import job_trials
 
 
 def test_a_task_carries_its_order(db):
@@ -45,8 +46,8 @@ def test_a_trial_keeps_its_resources_and_facts_even_when_overturned(db):
     job, worker = jobs.submit(db, ORDER), ledger(db)
     task, resources = worker.claim(), Resources(registers=40, spill_bytes=8, local_bytes=16, shared_bytes=512)
     worker.add_trial(task, candidate(1), PASSED, Build(code="c", resources=resources, facts=[{"m": 16}]))
-    worker.overturn_trial(task, results.job_trials(db, job.id)[0].id, Outcome("wrong_result", "no"))
-    (trial,) = results.job_trials(db, job.id)
+    worker.overturn_trial(task, job_trials(db, job.id)[0].id, Outcome("wrong_result", "no"))
+    (trial,) = job_trials(db, job.id)
     assert trial.status == "wrong_result"
     assert (trial.code, trial.resources, trial.facts) == ("c", resources, [{"m": 16}])
 
@@ -93,7 +94,7 @@ def test_an_expired_lease_passes_on_and_its_holder_can_write_nothing(db):
         with pytest.raises(LeaseLost):
             write(stale)
     healthy.add_trial(resumed, candidate(1), PASSED)
-    assert [trial.worker for trial in results.job_trials(db, job.id)] == ["frozen"]
+    assert [trial.worker for trial in job_trials(db, job.id)] == ["frozen"]
 
 
 def test_a_released_task_is_free_at_once_and_not_held_against_the_job(db):
@@ -122,9 +123,9 @@ def test_time_runs_out_only_once_a_trial_has_passed(db):
 
 def test_a_device_outlives_its_workers(db):
     fleet.heartbeat(db, "one", DEVICE, {"tvm": "1.0"}, emulates=False)
-    assert [worker.alive for worker in fleet.list_workers(db, DEVICE.name, 10, None).items] == [True]
-    fleet.retire(db, "one")
-    assert (fleet.known_devices(db), fleet.known_devices(db, live=True)) == ([DEVICE], [])
+    assert [worker.alive for worker in fleet.list_workers(db, 10, None, device=[DEVICE.name]).items] == [True]
+    fleet.leave(db, "one")
+    assert (fleet.known_devices(db), fleet.roster(db).live) == ([DEVICE], set())
 
 
 def test_time_without_a_worker_is_not_taken_from_a_jobs_seconds(db):

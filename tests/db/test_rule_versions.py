@@ -2,9 +2,10 @@ from dataclasses import replace
 
 from tests.support.orders import ORDER, winner
 from tunery_core.wire import Candidate, RuleInfo
-from tunery_db import fleet, jobs, results
+from tunery_db import fleet, jobs
 from tunery_db.ledger import Ledger
 from tunery_db.records import Outcome
+from tunery_db.trials import slot_trials
 
 VERSIONS = {"tvm": ORDER.tvm_version, "rules": str(ORDER.rules_version)}
 
@@ -41,4 +42,4 @@ def test_a_new_version_of_one_rule_keeps_the_others_trials(db):
     assert jobs.is_answered(db, order) and jobs.is_answered(db, replace(order, rules={"own": 1}))
     newer = replace(order, rules={"own": 1, "plugin": 2})
     assert not jobs.is_answered(db, newer)
-    assert [trial.rule for trial in results.slot_trials(db, newer)] == ["own"]
+    assert [trial.rule for trial in slot_trials(db, newer)] == ["own"]

@@ -25,8 +25,9 @@ from tunery_core.errors import BadInput
 from tunery_core.gpus import catalogue_device
 from tunery_core.script.keys import workload_key
 from tunery_core.script.parse import scheduled_script
+from tunery_core.upkeep import TokenRequest
 from tunery_core.versions import tvm_version
-from tunery_core.wire import JobRequest, LookupRequest, TokenRequest
+from tunery_core.wire import JobRequest, LookupRequest
 from tunery_rules import planning
 
 FORMAT_1 = Path(__file__).with_name("fixtures") / "format-1.jsonl.gz"

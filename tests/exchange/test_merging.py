@@ -6,7 +6,7 @@ import time
 import pytest
 import sqlalchemy as sa
 
-from tests.support.orders import ORDER, PASSED, candidate, finish, ledger, order
+from tests.support.orders import ORDER, PASSED, ROOT_USER, candidate, finish, ledger, order
 from tests.support.stocked import matmul
 from tunery_core import limits
 from tunery_core.dump.entries import JobEntry, Loaded, StoredResult, TrialEntry, WorkloadEntry
@@ -34,7 +34,7 @@ def tuned(db, script, latency_ms, trials=1, rival=None, **changes):
 
 
 def withdraw(db, result):
-    jobs.cancel(db, care.withdraw(db, result, "root", "it overflows", lambda order: order).job.id)
+    jobs.cancel(db, care.withdraw(db, result, ROOT_USER, "it overflows", lambda order: order).job.id)
 
 
 def entries(db):
@@ -50,7 +50,7 @@ def test_a_load_restores_all_and_a_second_changes_nothing(source, db):
     # The final found it faster than the first, whatever their stored latencies say.
     tuned(source, "second", 1.1, rival=first.best.id)
     tuned(source, "packed", 0.5, pack=True)
-    spellings.remember(source, ORDER.workload.key, [matmul(1)])
+    spellings.remember(source, ORDER.workload.key, "default", [matmul(1)])
     assert jobs.submit(source, ORDER).cached and not jobs.submit(source, order(sizes=(5,))).ended
 
     dumped = entries(source)
@@ -161,8 +161,8 @@ def test_the_latest_spelling_is_kept_and_a_load_pushes_none_out(source):
     tuned(source, "only", 1.0)
     key, sent = ORDER.workload.key, [matmul(size) for size in range(1, limits.SPELLINGS + 3)]
     for script in sent:
-        spellings.remember(source, key, [script], make_room=True)
-    spellings.remember(source, key, [matmul(99)])
+        spellings.remember(source, key, "default", [script], make_room=True)
+    spellings.remember(source, key, "default", [matmul(99)])
     with source.read() as connection:
         kept = connection.execute(sa.select(tables.spellings.c.script)).scalars().all()
     assert len(kept) == limits.SPELLINGS and sent[-1] in kept and matmul(99) not in kept
@@ -172,7 +172,10 @@ def test_each_column_is_dumped_or_known_to_be_derived():
     slot = {"workload", "sizes", "device", "tvm_version", "pack", "rules_version"}
     derived = {
         tables.workloads: (WorkloadEntry, {"family"}),
-        tables.jobs: (JobEntry, {"number", "payer", "in_flight", "cached", "callers", "worked_at"}),
+        tables.jobs: (
+            JobEntry,
+            {"number", "payer", "in_flight", "cached", "callers", "worked_at", "leader", "first_hint"},
+        ),
         tables.results: (StoredResult, slot | {"loaded", "owner"}),
         tables.trials: (TrialEntry, {"id", "hint_key"}),
     }

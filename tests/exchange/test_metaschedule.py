@@ -20,7 +20,8 @@ from tunery.exchange.files import RECORDS, WORKLOADS
 from tunery_core.errors import BadInput
 from tunery_core.ir import same
 from tunery_core.script.parse import parse
-from tunery_core.wire import LookupRequest, TokenRequest, WithdrawRequest
+from tunery_core.upkeep import TokenRequest, WithdrawRequest
+from tunery_core.wire import LookupRequest
 from tunery_models.kernels import kernels_of
 from tunery_models.lowering import lower
 

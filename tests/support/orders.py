@@ -5,7 +5,7 @@ from dataclasses import replace
 from tunery_core.devices import cpu_device
 from tunery_core.wire import Candidate, Workload
 from tunery_db.ledger import Ledger
-from tunery_db.records import Order, Outcome, Winner
+from tunery_db.records import Caller, Order, Outcome, Rival, Winner
 
 DEVICE = cpu_device("Test CPU", "avx2", 4)
 ORDER = Order(
@@ -16,6 +16,7 @@ ORDER = Order(
     rules_version=1,
     trials=8,
 )
+ROOT_USER = Caller("root", "admin")
 PASSED = Outcome("ok", latency_ms=2.0, timings_ms=(2.0, 2.1))
 
 
@@ -37,7 +38,9 @@ def winner(latency_ms=1.0):
     )
 
 
-def finish(db, searched=8, latency_ms=1.0, rival=None, packing=None, script="script", **versions):
+def finish(db, searched=8, latency_ms=1.0, rival=None, packing=None, script=None, **versions):
+    """Without a `script`, each latency stands for a schedule of its own."""
+    script = script or ("script" if latency_ms == 1 else f"script {latency_ms}")
     worker = ledger(db, **versions)
     won = replace(winner(latency_ms), packing=packing, script=script)
-    worker.succeed(worker.claim(), won, True, rival, searched)
+    worker.succeed(worker.claim(), won, True, rival and Rival(rival), searched)

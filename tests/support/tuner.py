@@ -9,6 +9,7 @@ from tunery_core.versions import tvm_version
 from tunery_db import jobs, results
 from tunery_db.database import Database
 from tunery_db.records import Order
+from tunery_db.trials import job_trials
 from tunery_rules import RULES_VERSION
 from tunery_worker.examiner import TimeLimits
 from tunery_worker.worker import Worker
@@ -26,7 +27,7 @@ def tuner(planted, folder, own, card=None, **shape):
         job = jobs.submit(db, order).id
         with worker.running(only_job=job):
             wait_until(lambda: jobs.get(db, job).ended, 200)
-        return jobs.get(db, job), results.job_trials(db, job), results.best(db, order.slot, list(shape))
+        return jobs.get(db, job), job_trials(db, job), results.best(db, order.slot, list(shape))
 
     with contextlib.closing(worker):
         yield tune

@@ -16,6 +16,7 @@ from tunery_core.versions import tvm_version
 from tunery_db import jobs, results
 from tunery_db.database import Database
 from tunery_db.records import Order
+from tunery_db.trials import job_trials
 from tunery_rules import RULES_VERSION
 from tunery_worker import calls, contention
 from tunery_worker.contention import Watch
@@ -86,7 +87,7 @@ def tune(tuner, monkeypatch, request):
         job = jobs.submit(db, order).id
         with worker.running(only_job=job):
             wait_until(lambda: jobs.get(db, job).ended, 200)
-        return results.best(db, order.slot, []), results.job_trials(db, job)
+        return results.best(db, order.slot, []), job_trials(db, job)
 
     return run
 

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 import tunery
 from tests.support.indexed import SCALE
 from tunery.backend import default_backend, follow
-from tunery_core.wire import PruneRequest, WithdrawRequest
+from tunery_core.upkeep import PruneRequest, WithdrawRequest
 from tunery_db.tables import results
 from tunery_worker.examiner import Examiner
 

@@ -41,7 +41,7 @@ def fenced_compiler(tmp_path, monkeypatch):
 
 
 def listed(db):
-    return fleet.list_workers(db, None, 10, None).items
+    return fleet.list_workers(db, 10, None).items
 
 
 @pytest.mark.parametrize("command", [["worker"], ["serve", "--port", "0"]], ids=["worker", "serve"])

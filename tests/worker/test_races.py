@@ -5,7 +5,7 @@ import pytest
 
 from tunery_worker.blame import Rejected
 from tunery_worker.examiner import Race
-from tunery_worker.races import after_heat, final_ms
+from tunery_worker.races import after_heat, final_race, paced, wins_clearly
 
 
 class Track:
@@ -62,14 +62,16 @@ def test_a_heat_of_slow_kernels_takes_as_many_as_it_has_time_for():
 def test_a_slow_spell_that_begins_in_the_middle_of_a_race_does_not_turn_it():
     # The faster one has met the spell three times in five, and the other twice.
     timings = [[1.1, 1.1, 1.1, 1.65, 1.65], [1.0, 1.0, 1.5, 1.5, 1.5]]
-    (slower, faster), _ = final_ms(SimpleNamespace(race=lambda *_: Race(timings, False)), "ab", [1.0, 1.0], 4)
+    slower, faster = paced(
+        final_race(SimpleNamespace(race=lambda *_: Race(timings, False)), "ab", [1.0, 1.0], 4)
+    )
     assert slower / faster == pytest.approx(1.1)
 
 
 def test_a_final_grows_with_its_search_up_to_a_limit():
     track = Track()
     for trials in (4, 16, 1000):
-        assert final_ms(track, [2.0, 1.0], [2.0, 1.2], trials)[0] == pytest.approx([2.0, 1.0])
+        assert paced(final_race(track, [2.0, 1.0], [2.0, 1.2], trials)) == pytest.approx([2.0, 1.0])
     assert track.races[::2] == [(2, 5, 6)] * 3
     assert [2 * 15 * ms for _, _, ms in track.races[1::2]] == pytest.approx([400, 1600, 3000])
 
@@ -87,5 +89,13 @@ def test_a_final_grows_with_its_search_up_to_a_limit():
 )
 def test_a_final_ends_early_only_if_a_stage_leaves_no_doubt(rival, seen_ms, busy, races):
     race = Mock(return_value=Race([[1.0] * 5, rival], busy))
-    final_ms(SimpleNamespace(race=race), "ab", [seen_ms, 1.2], 8)
+    final_race(SimpleNamespace(race=race), "ab", [seen_ms, 1.2], 8)
     assert race.call_count == races
+
+
+@pytest.mark.parametrize(
+    ("own_ms", "wins"),
+    [([0.9] * 5, True), ([0.9] * 4 + [3], True), ([0.98] * 15, False), ([0.5, 0.5, 0.5, 1.1, 1.1], False)],
+)
+def test_a_newcomer_wins_only_by_a_margin_that_most_rounds_show(own_ms, wins):
+    assert wins_clearly(own_ms, [1.0] * len(own_ms)) == wins

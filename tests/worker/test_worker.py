@@ -5,7 +5,7 @@ import pytest
 import sqlalchemy as sa
 
 from tests.support import planted
-from tests.support.orders import winner
+from tests.support.orders import ROOT_USER, winner
 from tests.support.samples import CPU, sample, workload
 from tests.support.servers import wait_until
 from tunery_core.queue import LocalDelivery
@@ -16,6 +16,7 @@ from tunery_db.database import Database
 from tunery_db.ledger import Ledger
 from tunery_db.records import Order
 from tunery_db.tables import tasks
+from tunery_db.trials import job_trials
 from tunery_rules import RULES_VERSION
 from tunery_worker.examiner import TimeLimits
 from tunery_worker.worker import Worker
@@ -47,7 +48,7 @@ def finish(worker):
         started, db = worker
         with started.running(only_job=job.id):
             wait_until(lambda: jobs.get(db, job.id).ended, 200)
-        return jobs.get(db, job.id), results.job_trials(db, job.id)
+        return jobs.get(db, job.id), job_trials(db, job.id)
 
     return finish
 
@@ -134,7 +135,7 @@ def test_a_cancel_ends_a_hanging_trial(worker, submit):
     with started.running(only_job=job.id):
         wait_until(lambda: jobs.get(db, job.id).trials_done)
         jobs.cancel(db, job.id)
-    assert [trial.status for trial in results.job_trials(db, job.id)] == ["ok"]
+    assert [trial.status for trial in job_trials(db, job.id)] == ["ok"]
 
 
 @pytest.mark.parametrize(("deaths", "status"), [(1, "succeeded"), (4, "failed")])
@@ -161,7 +162,7 @@ def test_a_draining_worker_finishes_its_task_and_takes_no_other(worker, submit):
 def test_a_withdrawn_winner_gives_way_to_the_runner_up_for_good(worker, submit, finish):
     job, order = submit(rows(82), trials=3)
     first = finish(job)[0].best
-    second = finish(care.withdraw(worker[1], first.id, "root", "no", lambda order: order).job)[0]
+    second = finish(care.withdraw(worker[1], first.id, ROOT_USER, "no", lambda order: order).job)[0]
     assert second.best.script != first.script and second.trials_done == 1
     assert results.best(worker[1], order.slot, ()) == second.best
     assert "withdrawn" in finish(submit(rows(82), hints=[first.hint])[0])[0].error

@@ -12,7 +12,7 @@ from tunery_backends.registry import BACKENDS
 from tunery_core.devices import Device
 from tunery_core.sandbox.calls import Call
 from tunery_core.shapes import Sizes
-from tunery_core.wire import Candidate, Footprint, Frozen, Json, Plan, RuleInfo
+from tunery_core.wire import Candidate, Footprint, Frozen, Json, Plan, Result, RuleInfo
 
 # Any function can have inputs of a plain kind. A hazard is for the arithmetic that it concerns.
 PlainKind = Literal["random", "integers", "negative", "positive", "fractional", "large", "tied"]
@@ -150,6 +150,18 @@ class Sources(Frozen):
     each: list[str]
 
 
+class Library(Frozen):
+    result: Result
+    name: str
+    parameters: tuple[str, ...]
+
+
+class Archive(Frozen):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    zip: bytes
+
+
 class Versions(Frozen):
     versions: dict[str, str]
     rules: list[RuleInfo]
@@ -169,4 +181,5 @@ CHECK = Call("check", Check, Verdict)
 RACE = Call("race", Race, Timings)
 ARTIFACTS = Call("artifacts", Hinted, Artifacts)
 SOURCES = Call("sources", Kernels, Sources)
+LIBRARY = Call("library", Library, Archive)
 FORGET = Call("forget", Nothing, Nothing)

@@ -3,10 +3,14 @@
 import gc
 import io
 import math
+import tempfile
+import zipfile
+from pathlib import Path
 
 from tvm.target import codegen
 
 from tunery_backends.registry import BACKENDS
+from tunery_backends.shipping.files import write_files
 from tunery_core.errors import WrongResult
 from tunery_core.given import arrays_in
 from tunery_core.ir import roles
@@ -119,6 +123,18 @@ def sources(question: calls.Kernels) -> calls.Sources:
     return calls.Sources(each=[bench.compiler.source_of(bench.module(kernel)) for kernel in question.kernels])
 
 
+def library(question: calls.Library) -> calls.Archive:
+    packed = io.BytesIO()
+    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(packed, "w") as archive:
+        write_files([question.result], question.parameters, Path(folder), question.name)
+        for file in sorted(Path(folder).iterdir()):
+            # With no date, so that the same files make the same zip.
+            entry = zipfile.ZipInfo(file.name)
+            entry.external_attr = file.stat().st_mode << 16
+            archive.writestr(entry, file.read_bytes(), zipfile.ZIP_DEFLATED)
+    return calls.Archive(zip=packed.getvalue())
+
+
 def main() -> None:
     keep_freed_memory()
     serve(
@@ -139,6 +155,7 @@ def main() -> None:
             calls.SOURCES: sources,
             calls.RACE: race,
             calls.ARTIFACTS: artifacts,
+            calls.LIBRARY: library,
             calls.FORGET: forget,
         },
         fatal=tuple(error for backend in BACKENDS.values() for error in backend.running.FATAL),

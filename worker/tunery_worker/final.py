@@ -12,12 +12,12 @@ from tunery_core.devices import target_for
 from tunery_core.wire import Resources, Result, Trial
 from tunery_db import results
 from tunery_db.ledger import Ledger
-from tunery_db.records import Task, Winner
+from tunery_db.records import Rival, Task, Winner
 from tunery_worker.blame import Mishap, Rejected
 from tunery_worker.calls import weakest
 from tunery_worker.examiner import Examiner
 from tunery_worker.finalists import Finalist, Qualifier, stored_kernel
-from tunery_worker.races import DRIFT, after_heat, final_ms
+from tunery_worker.races import DRIFT, after_heat, final_race, paced, wins_clearly
 from tunery_worker.rounds import known_trials, search_of, searched_rules
 
 _FINALISTS = 3
@@ -28,6 +28,9 @@ class Timing(NamedTuple):
 
     contended: bool
     ms: float
+    # From this final, however busy the machine was: its latency, and its time in each round.
+    raced_ms: float
+    rounds: list[float]
 
 
 def run_final(ledger: Ledger, task: Task, examiner: Examiner) -> None:
@@ -64,12 +67,27 @@ def run_final(ledger: Ledger, task: Task, examiner: Examiner) -> None:
         raise Mishap(str(rejected)) from None
     ranked = sorted(finalists, key=lambda f: _promise_of(examiner, f) if emulated else latency[f])
     ranked.sort(key=lambda finalist: finalist.is_plan)
+    holder = next((f for f in finalists if standing and f.kernel == stored_kernel(standing)), None)
+    if holder and not _unseats(examiner, ranked[0], holder, latency):
+        ranked.sort(key=lambda finalist: finalist is not holder)
     # A job that names its hints is answered with one of them, even if the standing best stays ahead.
     winner = next(finalist for finalist in ranked if finalist in own or not task.order.hints)
+    raced = (latency[winner].raced_ms, latency[holder].raced_ms) if holder and latency else ()
     described = _describe(examiner, task, winner, latency.get(winner))
     searched = None if apart or task.order.hints else _searched(ledger, task, examiner)
     examiner.forget()
-    ledger.succeed(task, described, winner is ranked[0], standing.id if standing else None, searched)
+    # The standing best may be here under another hint, and doesn't give way to itself.
+    is_best = winner is ranked[0] and not (winner is holder and task.order.hints)
+    ledger.succeed(task, described, is_best, Rival(standing.id, *raced) if standing else None, searched)
+
+
+def _unseats(examiner: Examiner, leader: Finalist, holder: Finalist, latency: dict[Finalist, Timing]) -> bool:
+    """A team's builds change with the best, so a newcomer must be better beyond doubt."""
+    if leader.is_plan != holder.is_plan:
+        return holder.is_plan
+    if not latency:
+        return _promise_of(examiner, leader) < _promise_of(examiner, holder)
+    return wins_clearly(latency[leader].rounds, latency[holder].rounds)
 
 
 def _leaders(trials: list[Trial]) -> list[Trial]:
@@ -99,16 +117,17 @@ def _time(
 ) -> dict[Finalist, Timing]:
     """On a busy machine, whoever has a timing from a quiet one keeps that."""
     kernels, expected_ms = [f.kernel for f in finalists], [f.entry.latency_ms or 0 for f in finalists]
-    latencies, contended = final_ms(examiner, kernels, expected_ms, trials)
+    race = final_race(examiner, kernels, expected_ms, trials)
     # The load may have ended during the race.
-    if contended and not examiner.time(kernels[0], expected_ms[0] / 2).contended:
-        latencies, contended = final_ms(examiner, kernels, expected_ms, trials)
-    timings = {finalist: Timing(contended, ms) for finalist, ms in zip(finalists, latencies, strict=True)}
-    for finalist in finalists if contended else ():
+    if race.contended and not examiner.time(kernels[0], expected_ms[0] / 2).contended:
+        race = final_race(examiner, kernels, expected_ms, trials)
+    each = zip(finalists, paced(race), race.timings, strict=True)
+    timings = {finalist: Timing(race.contended, ms, ms, rounds) for finalist, ms, rounds in each}
+    for finalist in finalists if race.contended else ():
         same = [standing] if standing and stored_kernel(standing) == finalist.kernel else []
         quiet = (entry.latency_ms for entry in (*same, finalist.entry) if not entry.contended)
         if (ms := next(quiet, None)) is not None:
-            timings[finalist] = Timing(False, ms)
+            timings[finalist] = timings[finalist]._replace(contended=False, ms=ms)
     return timings
 
 

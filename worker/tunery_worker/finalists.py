@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 
 from tunery_core.shapes import Sizes
 from tunery_core.wire import Result, Trial
-from tunery_db import results, withdrawals
+from tunery_db import withdrawals
 from tunery_db.ledger import Ledger
 from tunery_db.records import Task
+from tunery_db.trials import wrong_at
 from tunery_worker.blame import Rejected
 from tunery_worker.calls import Kernel, Verdict, weakest
 from tunery_worker.examiner import Examiner
@@ -76,8 +77,8 @@ class Qualifier:
             self.reject(entry, None, rejected)
             return None
         code = entry.code if isinstance(entry, Trial) else None
-        wrong_at = results.wrong_at(self._ledger.db, slot, entry.hint, code)
-        return Finalist(entry, kernel, sorted(twins), {*twins.values(), *wrong_at})
+        failed_at = wrong_at(self._ledger.db, slot, entry.hint, code)
+        return Finalist(entry, kernel, sorted(twins), {*twins.values(), *failed_at})
 
     def _passing(self, entered: list[Finalist], sizes: Sizes) -> list[Finalist]:
         own = sizes == self._task.order.sizes

@@ -22,6 +22,8 @@ _LEAST_ROUND_MS = 6
 _HEAT_STAGE, _FINAL_STAGE = 3, 5
 # A leader that is within this factor of a rival in every round would cost nothing if it were the slower.
 _LEVEL = 1.02
+# The same code differs by up to this much from one loading to the next, however often it is timed.
+_CLEAR = 1.03
 # Within this factor of what it took at another time, a timing is not that of a slow spell.
 _CONFIRMED = 1.05
 # A brief race would catch one moment of that drift. Its length grows with the search's, so it stays a small
@@ -49,29 +51,33 @@ def after_heat(examiner: Examiner, leaders: list[Trial], places: int) -> list[Tr
     try:
         examiner.compile_ahead([trial.hint for trial in level])
         kernels = [examiner.draft(trial.hint)[0] for trial in level]
-        ms, contended = _medians(
-            examiner, kernels, expected_ms, _Length(_HEAT_STAGE, _HEAT_ROUNDS, 0), places
-        )
+        heat = _raced(examiner, kernels, expected_ms, _Length(_HEAT_STAGE, _HEAT_ROUNDS, 0), places)
     except Rejected:
         # If the one at fault reaches the final, it is named there.
         return leaders
-    if contended and not all(trial.contended for trial in level):
+    if heat.contended and not all(trial.contended for trial in level):
         return leaders
-    order = sorted(range(len(level)), key=ms.__getitem__)
+    order = sorted(range(len(level)), key=paced(heat).__getitem__)
     return [level[position] for position in order] + leaders[len(level) :]
 
 
-def final_ms(
+def final_race(
     examiner: Examiner, kernels: Sequence[Kernel], expected_ms: Sequence[float], trials: int
-) -> tuple[list[float], bool]:
-    """Each kernel's latency, after a search of so many `trials`; and whether the machine was busy."""
+) -> Race:
+    """After a search of so many `trials`."""
     length = _Length(_FINAL_STAGE, _FINAL_ROUNDS, min(_MS_PER_TRIAL * trials, _MOST_MS))
-    return _medians(examiner, kernels, expected_ms, length, 1)
+    return _raced(examiner, kernels, expected_ms, length, 1)
 
 
-def _medians(
+def wins_clearly(own_ms: Sequence[float], rival_ms: Sequence[float]) -> bool:
+    """By more than the noise: by a margin, in three of every four rounds that they ran side by side."""
+    won = sum(own * _CLEAR < rival for own, rival in zip(own_ms, rival_ms, strict=True))
+    return won >= 0.75 * len(own_ms)
+
+
+def _raced(
     examiner: Examiner, kernels: Sequence[Kernel], expected_ms: Sequence[float], length: _Length, places: int
-) -> tuple[list[float], bool]:
+) -> Race:
     # A round may run each kernel twice. Slow kernels vary little from run to run, and get fewer.
     rounds = max(_LEAST_ROUNDS, min(length.rounds, int(_MOST_MS / 2 / max(sum(expected_ms), 1e-6))))
     later_ms = max(_LEAST_ROUND_MS, length.total_ms / rounds / len(kernels))
@@ -82,9 +88,9 @@ def _medians(
         race = _joined(race, stage) if race else stage
         if _is_settled(stage, seen_ms, places):
             break
-        seen_ms.append(_paced(stage))
+        seen_ms.append(paced(stage))
     assert race is not None
-    return _paced(race), race.contended
+    return race
 
 
 def _joined(race: Race, stage: Race) -> Race:
@@ -94,7 +100,7 @@ def _joined(race: Race, stage: Race) -> Race:
     return Race(list(map(operator.add, race.timings, stage.timings)), race.contended)
 
 
-def _paced(race: Race) -> list[float]:
+def paced(race: Race) -> list[float]:
     """Each timing counts against its own round's, so a slow spell favours no kernel."""
     paces = list(map(statistics.fmean, zip(*race.timings, strict=True)))
     usual = statistics.median(paces)
@@ -103,7 +109,7 @@ def _paced(race: Race) -> list[float]:
 
 def _is_settled(race: Race, seen_ms: Sequence[Sequence[float]], places: int) -> bool:
     """The leader took what it had taken before, and lost no round to a kernel that gets no place."""
-    ms = _paced(race)
+    ms = paced(race)
     order = sorted(range(len(ms)), key=ms.__getitem__)
     leader = order[0]
     confirmed = any(seen[leader] / _CONFIRMED <= ms[leader] <= seen[leader] * _CONFIRMED for seen in seen_ms)

@@ -14,6 +14,7 @@ from tunery_db import fleet, jobs, results
 from tunery_db.history import Precedent, precedents
 from tunery_db.ledger import Ledger, waiting_tasks
 from tunery_db.records import Outcome, Task, digest
+from tunery_db.trials import job_trials, slot_trials
 from tunery_worker.blame import Rejected
 from tunery_worker.examiner import Examiner
 
@@ -31,10 +32,10 @@ def known_trials(ledger: Ledger, task: Task) -> list[Trial]:
 
     A busy machine's timing doesn't take the place of a quiet one.
     """
-    trials = results.job_trials(ledger.db, task.job)
+    trials = job_trials(ledger.db, task.job)
     if not task.order.hints and not task.order.retune and not task.order.given_inputs:
         own = {trial.id for trial in trials}
-        earlier = [trial for trial in results.slot_trials(ledger.db, task.order) if trial.id not in own]
+        earlier = [trial for trial in slot_trials(ledger.db, task.order) if trial.id not in own]
         # If nothing passed then, the cause may have been the machine's, so all is tried again.
         if any(trial.status == "ok" for trial in earlier):
             trials = sorted([*earlier, *trials], key=lambda trial: trial.id)
@@ -102,7 +103,7 @@ def plan_round(ledger: Ledger, task: Task, examiner: Examiner) -> None:
     shares = max(1, free * (2 if BACKENDS[device.kind].on_host and workers > 1 else 1))
     size = min(_BATCH, math.ceil(len(chosen) / shares))
     batches = [chosen[start : start + size] for start in range(0, len(chosen), max(size, 1))]
-    ledger.finish_plan(task, batches, len(results.job_trials(ledger.db, task.job)) + left)
+    ledger.finish_plan(task, batches, len(job_trials(ledger.db, task.job)) + left)
 
 
 def _time_again(ledger: Ledger, task: Task, examiner: Examiner) -> None:
@@ -123,7 +124,7 @@ def _time_again(ledger: Ledger, task: Task, examiner: Examiner) -> None:
 
 
 def run_batch(ledger: Ledger, task: Task, examiner: Examiner) -> None:
-    stored = {digest(trial.hint) for trial in results.job_trials(ledger.db, task.job)}
+    stored = {digest(trial.hint) for trial in job_trials(ledger.db, task.job)}
     waiting = [candidate for candidate in task.candidates if digest(candidate.hint) not in stored]
     if not ledger.out_of_time(task):
         examiner.compile_ahead([candidate.hint for candidate in waiting])

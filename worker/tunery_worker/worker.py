@@ -18,7 +18,7 @@ from tunery_core.queue import EMULATION_QUEUE, Delivery, queue_of
 from tunery_core.sandbox.memory import usable_bytes
 from tunery_core.sandbox.parent import ChildCrashed, Interrupted, Sandbox
 from tunery_core.versions import tvm_version
-from tunery_db import fleet, jobs
+from tunery_db import fleet, jobs, libraries
 from tunery_db.database import Database, DatabaseUnavailable
 from tunery_db.ledger import LeaseLost, Ledger, waiting_tasks
 from tunery_db.records import Task, new_id
@@ -28,6 +28,7 @@ from tunery_worker.blame import Mishap
 from tunery_worker.contention import Watch
 from tunery_worker.examiner import Examiner, TimeLimits
 from tunery_worker.final import run_final
+from tunery_worker.library import build_library
 from tunery_worker.locks import DeviceLock
 from tunery_worker.rounds import plan_round, run_batch
 
@@ -134,7 +135,11 @@ class Worker:
             for thread in threads:
                 thread.join()
             with contextlib.suppress(Unavailable):
-                fleet.retire(self._db, self.id)
+                fleet.leave(self._db, self.id)
+
+    def wait_until_drained(self) -> None:
+        """While running: returns once an admin has told it to drain, and its task is finished."""
+        self._drained.wait()
 
     def drain(self) -> None:
         """While running: returns once the task in hand is finished. No other is taken."""
@@ -183,9 +188,12 @@ class Worker:
 
     def _announce(self) -> None:
         versions, confinement = dict(self._ledger.versions), self._sandbox.confinement
-        fleet.heartbeat(
+        told = fleet.heartbeat(
             self._db, self.id, self.device, versions, self._ledger.emulates, confinement, self._ledger.rules
         )
+        # One whose caller is waiting leaves with its job in any case.
+        if told and not self._only_job:
+            self._draining.set()
 
     def _work(self, only_job: str | None) -> None:
         self._sandbox.start()
@@ -193,6 +201,9 @@ class Worker:
         quiet = 0
         while not self._stopping.is_set() and not self._draining.is_set():
             try:
+                # A library takes a moment, and someone is waiting for it.
+                if not (only_job or quiet % _QUIET_WAITS) and self._build_library():
+                    continue
                 task = None if quiet % _QUIET_WAITS else self._ledger.claim(only_job)
                 if task is None:
                     if (held := self._holds_inputs_of) and not jobs.in_flight(self._db, [held]):
@@ -210,6 +221,15 @@ class Worker:
                 self._stopping.wait(1)
         self._hold_inputs(None)
         self._drained.set()
+
+    def _build_library(self) -> bool:
+        """Returns whether one was wanted."""
+        if not (wanted := libraries.claim(self._db, self.device.name, self._ledger.emulates, tvm_version())):
+            return False
+        self._hold_inputs(None)
+        self._sandbox.interrupted.clear()
+        build_library(self._db, self._sandbox, self._lock, wanted, 2 * self._limits.build)
+        return True
 
     def _perform(self, task: Task) -> None:
         with self._switching:

@@ -63,7 +63,7 @@ class Door:
             visit = Visit(request, self._gate, self._service, self._summarizer, secret)
             try:
                 visit = await self._identified(visit)
-                self._admit(visit, page)
+                await self._admit(visit, page)
                 if page.method == "GET":
                     response = await self._run(page, visit)
                 elif page.role is None:
@@ -94,11 +94,11 @@ class Door:
         token = await anyio.to_thread.run_sync(tokens.session_token, visit.db, visit.secret)
         return replace(visit, caller=known.get(token or ""))
 
-    def _admit(self, visit: Visit, page: Page) -> None:
+    async def _admit(self, visit: Visit, page: Page) -> None:
         if page.role is not None:
             if visit.caller is None:
                 raise UnknownCaller
-            self._gate.count(visit.caller, page.method)
+            await self._gate.count(visit.caller, page.method)
             check_role(visit.caller, page.role)
         check_url(visit.request.scope)
 

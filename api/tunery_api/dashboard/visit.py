@@ -15,7 +15,7 @@ from tunery_api.service import Service
 from tunery_core.wire import Input, Role
 from tunery_db import tokens
 from tunery_db.database import Database
-from tunery_db.records import Caller
+from tunery_db.records import Caller, Projects
 
 COOKIE = "tunery_session"
 
@@ -43,6 +43,11 @@ class Visit:
     def user(self) -> Caller:
         assert self.caller is not None
         return self.caller
+
+    @property
+    def projects(self) -> Projects:
+        """Those that the page tells of: the ones in its address, or else all of the user's."""
+        return self.user.among(list(filter(None, self.request.query_params.getlist("project"))))
 
     @property
     def form_key(self) -> str:

@@ -7,6 +7,7 @@ import typer
 
 from tunery import display
 from tunery.backend import default_backend, follow
+from tunery.projects import Only
 from tunery_core.errors import BadInput, NotFound
 from tunery_core.shapes import parse_one_shape
 from tunery_core.wire import Job, Question
@@ -75,11 +76,14 @@ def import_(
 
 
 @commands.command()
-def dump(file: Annotated[Path, typer.Argument(metavar="FILE", help="Compressed if it ends in .gz.")]) -> None:
+def dump(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Compressed if it ends in .gz.")],
+    project: Only = None,
+) -> None:
     """Write all results to a file. It holds the jobs and trials behind them, and no token."""
     from tunery.exchange import dumps
 
-    counts = dumps.dump(default_backend(), file)
+    counts = dumps.dump(default_backend(), file, project)
     held = (display.counted(counts[kind], kind) for kind in ("workload", "job", "trial"))
     display.out.print(f"{file} holds {', '.join(held)}")
 

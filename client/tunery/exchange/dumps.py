@@ -30,11 +30,11 @@ _BATCH_ENTRIES = {"workload": 50, "job": 200}
 _ENTRY: TypeAdapter[Entry] = TypeAdapter(Entry)
 
 
-def dump(backend: Backend, path: Path) -> Counter[str]:
+def dump(backend: Backend, path: Path, projects: list[str] | None = None) -> Counter[str]:
     """Returns how many entries there are of each kind. A name that ends in `.gz` is compressed."""
     holds_entries = _check_replaceable(path)
     counts: Counter[str] = Counter()
-    digest, page, references = hashlib.sha256(), backend.dump(None), References()
+    digest, page, references = hashlib.sha256(), backend.dump(None, projects), References()
     with replacing(path, secret=True) as raw, _compressed(raw, path) as file:
         file.write(json.dumps({"format": _NAME, "version": FORMAT}).encode() + b"\n")
         while True:
@@ -46,7 +46,7 @@ def dump(backend: Backend, path: Path) -> Counter[str]:
                 counts[entry.kind] += 1
             if page.next is None:
                 break
-            page = backend.dump(page.next)
+            page = backend.dump(page.next, projects)
         if holds_entries and not counts:
             raise BadInput(f"the database is empty and {path} is not, so that is left as it is")
         file.write(_last_line(counts.total(), digest.hexdigest()) + b"\n")

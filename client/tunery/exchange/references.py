@@ -7,7 +7,7 @@ class References:
     def __init__(self) -> None:
         self._devices: set[str] = set()
         self._jobs: set[str] = set()
-        self._results: dict[str, str] = {}
+        self._results: dict[str, int] = {}
         # With how many symbols each has.
         self._workloads: dict[str, int] = {}
 
@@ -23,7 +23,10 @@ class References:
             return f"job {entry.id} is for the workload {entry.workload}, {_UNDESCRIBED}"
         elif entry.device not in self._devices:
             return f"job {entry.id} is for the device {entry.device}, {_UNDESCRIBED}"
-        elif entry.result and self._results.setdefault(entry.result.id, entry.id) != entry.id:
+        elif (
+            entry.result
+            and self._results.setdefault(entry.result.id, own := hash(repr(entry.schedule))) != own
+        ):
             return f"the result of job {entry.id} has the id of another job's"
         else:
             self._jobs.add(entry.id)

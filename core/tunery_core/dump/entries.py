@@ -12,7 +12,7 @@ from tunery_core.devices import EMULATED, Device
 from tunery_core.errors import BadInput
 from tunery_core.hint_json import group_hints
 from tunery_core.script.screen import screen
-from tunery_core.wire import Frozen, Input, Json, Resources, Size, TrialStatus
+from tunery_core.wire import DEFAULT_PROJECT, Frozen, Input, Json, Project, Resources, Size, TrialStatus
 
 FORMAT = 1
 
@@ -53,17 +53,31 @@ class DeviceEntry(Input):
         return self
 
 
+class LaterName(Input):
+    name: Name
+    symbols: list[Text]
+    created_at: Moment
+
+
 class WorkloadEntry(Input):
-    """`sizes` are those of one of its jobs, since a script can be checked only at some shape."""
+    """As one project has it. `sizes` are those of a job, since a script can be checked only at some shape."""
 
     kind: Literal["workload"]
     key: Id
+    project: Project = DEFAULT_PROJECT
     name: Name
     symbols: list[Text]
     sizes: list[Size]
     script: Text
     spellings: list[Text] = Field(max_length=limits.SPELLINGS)
     created_at: Moment
+    later_names: list[LaterName] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if any(len(later.symbols) != len(self.symbols) for later in self.later_names):
+            raise ValueError("a workload has as many symbols under each of its names")
+        return self
 
 
 class StoredResult(Input):
@@ -100,6 +114,7 @@ class JobEntry(Input):
 
     kind: Literal["job"]
     id: Id
+    project: Project = DEFAULT_PROJECT
     workload: Id
     sizes: list[Size]
     device: Name
@@ -143,6 +158,11 @@ class JobEntry(Input):
         if result and result.best and self.given_inputs:
             raise ValueError("a result for its sender's own inputs is nobody else's best")
         return self
+
+    @property
+    def schedule(self) -> tuple[object, ...]:
+        """What two jobs have in common if they have one result."""
+        return self.workload, self.sizes, self.device, self.tvm_version, self.result and self.result.script
 
     def screen(self) -> None:
         if (result := self.result) is not None:

@@ -10,7 +10,8 @@ from tunery_core.errors import NotFound
 from tunery_core.wire import JobStatus, TrialStatus
 from tunery_db.database import Database, Now
 from tunery_db.fleet import ALIVE_SECONDS
-from tunery_db.records import Caller, TaskKind
+from tunery_db.paging import where_given
+from tunery_db.records import Caller, Projects, TaskKind
 from tunery_db.results import WHY_UNSERVED
 from tunery_db.tables import calls, jobs, results, tasks, trials, workers
 
@@ -21,6 +22,7 @@ class JobLine:
 
     number: int
     id: str
+    project: str
     workload: str
     sizes: str
     device: str
@@ -73,6 +75,7 @@ class WorkerLine:
     versions: dict[str, str]
     emulates: bool
     confinement: list[str] | None
+    draining: bool
     silent_seconds: float
     task: TaskKind | None
     job: str | None
@@ -107,16 +110,16 @@ _JOBS = sa.select(
 )
 
 
-def job_line(db: Database, job: str) -> JobLine:
-    for found in _rows(db, JobLine, _JOBS.where(jobs.c.id == job)):
+def job_line(db: Database, job: str, projects: Projects) -> JobLine:
+    for found in _rows(db, JobLine, _JOBS.where(jobs.c.id == job, *_among(projects))):
         return found
     raise NotFound(f"there is no job {job[:80]}")
 
 
 def latest_jobs(
-    db: Database, status: JobStatus | None, limit: int, before: int | None = None
+    db: Database, projects: Projects, status: JobStatus | None, limit: int, before: int | None = None
 ) -> list[JobLine]:
-    query = _JOBS.where(jobs.c.status == status) if status else _JOBS
+    query = _JOBS.where(*where_given(jobs, project=projects, status=status and [status]))
     query = query if before is None else query.where(jobs.c.number < before)
     return _rows(db, JobLine, query.order_by(jobs.c.number.desc()).limit(limit))
 
@@ -125,9 +128,11 @@ def jobs_among(db: Database, numbers: list[int]) -> list[JobLine]:
     return _rows(db, JobLine, _JOBS.where(jobs.c.number.in_(numbers)).order_by(jobs.c.number.desc()))
 
 
-def jobs_in_flight(db: Database) -> dict[str, int]:
+def jobs_in_flight(db: Database, projects: Projects) -> dict[str, int]:
     """How many have each status."""
-    query = sa.select(jobs.c.status, sa.func.count()).where(jobs.c.status.in_(["queued", "running"]))
+    query = sa.select(jobs.c.status, sa.func.count()).where(
+        jobs.c.status.in_(["queued", "running"]), *_among(projects)
+    )
     with db.read() as connection:
         return dict(connection.execute(query.group_by(jobs.c.status)).all())
 
@@ -138,34 +143,46 @@ def has_asked_for(db: Database, job: str, caller: Caller) -> bool:
         return connection.execute(query.limit(1)).first() is not None
 
 
-def latest_failed_trials(db: Database, limit: int) -> list[FailedTrial]:
+def latest_failed_trials(db: Database, projects: Projects, limit: int) -> list[FailedTrial]:
     # Not a parameter, or the partial index would go unused.
     failed = sa.select(trials).where(sa.text("status <> 'ok'")).order_by(trials.c.id.desc())
+    if projects is not None:
+        failed = failed.where(sa.exists().where(jobs.c.id == trials.c.job, *_among(projects)))
     latest = failed.limit(limit).subquery()
     query = sa.select(*jobs.c["id", "name", "device"], *latest.c["status", "message", "created_at"])
     return _rows(db, FailedTrial, query.where(latest.c.job == jobs.c.id).order_by(latest.c.id.desc()))
 
 
-def worker_lines(db: Database) -> list[WorkerLine]:
-    """The live ones first."""
+def worker_lines(db: Database, projects: Projects) -> list[WorkerLine]:
+    """The live ones first. One that works for another project has a task, and no job."""
     query = sa.select(
-        *workers.c["id", "device", "versions", "emulates", "confinement"],
+        *workers.c["id", "device", "versions", "emulates", "confinement", "draining"],
         Now() - workers.c.seen_at,
-        *tasks.c["kind", "job"],
-        jobs.c.name,
+        tasks.c.kind,
+        *jobs.c["id", "name"],
     )
     held = (tasks.c.worker == workers.c.id) & (tasks.c.lease_until > Now())
-    found = _rows(db, WorkerLine, query.select_from(workers.outerjoin(tasks, held).outerjoin(jobs)))
+    theirs = sa.and_(jobs.c.id == tasks.c.job, *_among(projects))
+    found = _rows(db, WorkerLine, query.select_from(workers.outerjoin(tasks, held).outerjoin(jobs, theirs)))
     once = {worker.id: worker for worker in found}.values()
     return sorted(once, key=lambda worker: (not worker.alive, worker.device, worker.id))
 
 
-def backlogs(db: Database) -> list[Backlog]:
-    device = sa.select(jobs.c.device).where(jobs.c.id == tasks.c.job).scalar_subquery().label("device")
+def backlogs(db: Database, projects: Projects) -> list[Backlog]:
+    device = (
+        sa.select(jobs.c.device)
+        .where(jobs.c.id == tasks.c.job, *_among(projects))
+        .scalar_subquery()
+        .label("device")
+    )
     since = sa.func.coalesce(tasks.c.lease_until, tasks.c.created_at).label("since")
     waiting = sa.select(device, since).where(sa.func.coalesce(tasks.c.lease_until, 0) < Now()).subquery()
     query = sa.select(waiting.c.device, sa.func.count(), Now() - sa.func.min(waiting.c.since))
-    return _rows(db, Backlog, query.group_by(waiting.c.device))
+    return _rows(db, Backlog, query.where(waiting.c.device.is_not(None)).group_by(waiting.c.device))
+
+
+def _among(projects: Projects) -> list[sa.ColumnElement[bool]]:
+    return where_given(jobs, project=projects)
 
 
 def _rows(db: Database, kind: Any, query: sa.Executable) -> list[Any]:

@@ -10,8 +10,9 @@ from tunery_core.devices import Device
 from tunery_core.errors import NotFound
 from tunery_core.wire import Json, TrialStatus
 from tunery_db.database import Database
-from tunery_db.records import Slot
-from tunery_db.results import SERVED
+from tunery_db.paging import where_given
+from tunery_db.records import Projects, Slot
+from tunery_db.results import SERVED, is_open_to
 from tunery_db.tables import bests, devices, jobs, results, trials
 
 
@@ -40,11 +41,13 @@ class Search:
 _TRIALS = sa.select(*(trials.c[field.name] for field in fields(TrialLine)))
 
 
-def searches(db: Database, workload: str) -> list[Search]:
+def searches(db: Database, workload: str, projects: Projects) -> list[Search]:
     """The jobs that the database didn't answer, the latest first."""
     query = sa.select(*jobs.c["number", "workload", "sizes", "device", "tvm_version", "pack", "given_inputs"])
     with db.read() as connection:
-        rows = connection.execute(query.where(jobs.c.workload == workload, ~jobs.c.cached)).all()
+        rows = connection.execute(
+            query.where(jobs.c.workload == workload, ~jobs.c.cached, *where_given(jobs, project=projects))
+        ).all()
     return [Search(row.number, Slot.of(row), row.given_inputs) for row in sorted(rows, reverse=True)]
 
 
@@ -75,11 +78,11 @@ def device_named(db: Database, name: str) -> Device:
     return Device.model_validate(found)
 
 
-def code_of(db: Database, result: str) -> tuple[str, str, str]:
+def code_of(db: Database, result: str, projects: Projects) -> tuple[str, str, str]:
     """Its scheduled script, its generated source and its device. A withdrawn result is never served."""
     query = sa.select(*results.c["script", "source", "device"])
     with db.read() as connection:
-        row = connection.execute(query.where(results.c.id == result, SERVED)).first()
+        row = connection.execute(query.where(results.c.id == result, SERVED, is_open_to(projects))).first()
     if row is None:
         raise NotFound(f"there is no result {result[:80]}, or it was withdrawn")
     return row.script, row.source, row.device

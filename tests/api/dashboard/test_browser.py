@@ -17,7 +17,7 @@ from tests.support.servers import wait_until
 from tests.support.stocked import matmul, stock
 from tunery_core.devices import cpu_device
 from tunery_core.gpus import catalogue_device
-from tunery_core.wire import TokenRequest
+from tunery_core.upkeep import TokenRequest
 from tunery_db import fleet, jobs, summaries, tokens
 from tunery_db.database import Database
 from tunery_db.ledger import order_of

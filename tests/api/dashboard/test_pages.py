@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from starlette.testclient import TestClient
 
 from tests.db.fixtures.contents import FOLDER, load
-from tests.support.orders import DEVICE
+from tests.support.orders import DEVICE, ROOT_USER
 from tests.support.samples import sample, workload
 from tests.support.stocked import VERSIONS, matmul, stock
 from tunery_api.app import create_app
@@ -23,7 +23,8 @@ from tunery_api.service import Service
 from tunery_core import limits
 from tunery_core.gpus import catalogue_device
 from tunery_core.queue import LocalDelivery
-from tunery_core.wire import TokenRequest, every_item
+from tunery_core.upkeep import TokenRequest
+from tunery_core.wire import every_item
 from tunery_db import care, dumping, fleet, jobs, loading, tables, tokens
 from tunery_db.database import Database
 from tunery_db.views import bests as bests_view
@@ -307,10 +308,10 @@ def test_the_list_follows_a_new_best_a_withdrawal_and_pruning(db, browser):
     assert care.prune(db, 0) == 2
     second = stock(db, workload(matmul(8)), [3.0], pack=True)
     assert listed() == [(3.0, "4.0")]
-    care.withdraw(db, second.best.id, "root", "wrong", lambda order: order)
+    care.withdraw(db, second.best.id, ROOT_USER, "wrong", lambda order: order)
     assert [latency for latency, _ in listed()] == [4.0]
     assert browser.get(f"/results/{second.best.id}/schedule").status_code == 404
-    care.withdraw(db, first.best.id, "root", "wrong", lambda order: order)
+    care.withdraw(db, first.best.id, ROOT_USER, "wrong", lambda order: order)
     assert listed() == []
     assert "There is no result" in browser.page(f"/workloads/{first.workload}")
 

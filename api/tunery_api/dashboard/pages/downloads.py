@@ -31,13 +31,13 @@ _HEADINGS = (
         "gbs",
     ),
     *("gain", "verified_on", "rule", "packed", "tvm_version", "tuned_at", "workload", "result"),
-    "coverage",
+    *("coverage", "project"),
 )
 
 
 def table(visit: Visit) -> Response:
     """Every row that the filters leave, in the page's order."""
-    selection = visit.options(Options).selection
+    selection = visit.options(Options).selection(visit.projects)
     if not visit.summarizer.catch_up(_PATIENCE_SECONDS):
         raise TooBusy("new results are still being listed, and the file would lack them; try again shortly")
     return StreamingResponse(
@@ -48,7 +48,7 @@ def table(visit: Visit) -> Response:
 def code(visit: Visit, result: str, part: str) -> Response:
     if part not in ("schedule", "source"):
         raise NotFound("a result has a schedule and a source")
-    script, source, device = history.code_of(visit.db, result)
+    script, source, device = history.code_of(visit.db, result, visit.projects)
     if part == "schedule":
         return PlainTextResponse(script, headers=_saved_as("schedule.py"))
     suffix = BACKENDS[history.device_named(visit.db, device).kind].suffix
@@ -66,7 +66,7 @@ def _chunks(db: Database, selection: bests.Selection) -> Iterator[str]:
         yield _lines(map(_cells, rows))
         if len(rows) < _ROWS_AT_ONCE:
             return
-        after = getattr(rows[-1], selection.sort), rows[-1].result
+        after = getattr(rows[-1], selection.sort), rows[-1].result, rows[-1].project
 
 
 def _cells(row: bests.Summary) -> list[str | float | None]:
@@ -85,7 +85,7 @@ def _cells(row: bests.Summary) -> list[str | float | None]:
             row.workload,
             row.result,
         ),
-        row.coverage,
+        *(row.coverage, row.project),
     ]
 
 

@@ -13,28 +13,32 @@ _SHOWN = 6
 
 def overview(visit: Visit) -> Response:
     db, complete = visit.db, visit.summarizer.catch_up()
-    counts, workers = activity.jobs_in_flight(db), activity.worker_lines(db)
+    projects = visit.projects
+    counts, workers = activity.jobs_in_flight(db, projects), activity.worker_lines(db, projects)
     return visit.render(
         "overview.html",
         complete=complete,
         counts=counts,
         flying=[
-            job for s in ("running", "queued") if s in counts for job in activity.latest_jobs(db, s, _SHOWN)
+            job
+            for s in ("running", "queued")
+            if s in counts
+            for job in activity.latest_jobs(db, projects, s, _SHOWN)
         ],
         workers=workers,
-        waiting=sum(backlog.tasks for backlog in activity.backlogs(db)),
-        timed=bests.select(db, bests.Selection(timed=True), _SHOWN),
-        emulated=bests.select(db, bests.Selection(timed=False), _SHOWN // 2),
-        failed_jobs=activity.latest_jobs(db, "failed", _SHOWN // 2),
-        failed_trials=activity.latest_failed_trials(db, _SHOWN // 2),
-        any_job=bool(activity.latest_jobs(db, None, 1)),
+        waiting=sum(backlog.tasks for backlog in activity.backlogs(db, projects)),
+        timed=bests.select(db, bests.Selection(projects, timed=True), _SHOWN),
+        emulated=bests.select(db, bests.Selection(projects, timed=False), _SHOWN // 2),
+        failed_jobs=activity.latest_jobs(db, projects, "failed", _SHOWN // 2),
+        failed_trials=activity.latest_failed_trials(db, projects, _SHOWN // 2),
+        any_job=bool(activity.latest_jobs(db, projects, None, 1)),
         shown=_SHOWN,
     )
 
 
 def workers(visit: Visit) -> Response:
-    lines = activity.worker_lines(visit.db)
-    backlogs = {backlog.device: backlog for backlog in activity.backlogs(visit.db)}
+    lines = activity.worker_lines(visit.db, visit.projects)
+    backlogs = {backlog.device: backlog for backlog in activity.backlogs(visit.db, visit.projects)}
     live = Counter(worker.device for worker in lines if worker.alive)
     emulating = sum(worker.alive and worker.emulates for worker in lines)
     queues = [

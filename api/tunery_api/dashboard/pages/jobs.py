@@ -29,7 +29,7 @@ class JobOptions(Input):
 
 def listing(visit: Visit) -> Response:
     options = visit.options(ListOptions)
-    rows = activity.latest_jobs(visit.db, options.status, _ROWS + 1, options.before)
+    rows = activity.latest_jobs(visit.db, visit.projects, options.status, _ROWS + 1, options.before)
     following = str(rows[_ROWS - 1].number) if len(rows) > _ROWS else None
     return visit.render("jobs.html", options=options, rows=rows[:_ROWS], following=following)
 
@@ -37,7 +37,7 @@ def listing(visit: Visit) -> Response:
 def show(visit: Visit, id: str) -> Response:
     skip = visit.options(JobOptions).skip
     # The job first: if it has ended, the trials that are read after it are all of them.
-    job, line = jobs.get(visit.db, id), activity.job_line(visit.db, id)
+    job, line = jobs.get(visit.db, id, visit.projects), activity.job_line(visit.db, id, visit.projects)
     trials = history.trial_lines(visit.db, [id])
     total = len(trials) if job.ended else min(job.trials_total, max(64, 2 * len(trials)))
     winner = job.best.hint if job.best else None

@@ -10,6 +10,7 @@ from tunery_api.dashboard.formats import TIMES
 from tunery_api.dashboard.visit import Visit
 from tunery_core.errors import BadInput
 from tunery_core.wire import Input
+from tunery_db.records import Projects
 from tunery_db.views import bests
 
 _ROWS = 40
@@ -33,9 +34,9 @@ class Options(Input):
     def descending(self) -> bool:
         return self.order == "desc" if self.order else self.sort not in (*_TEXTS, "latency")
 
-    @property
-    def selection(self) -> bests.Selection:
+    def selection(self, projects: Projects) -> bests.Selection:
         return bests.Selection(
+            projects=projects,
             timed=self.kind == "timed",
             words=tuple(map(_as_stored, self.q.split())),
             device=self.device,
@@ -48,17 +49,20 @@ class Options(Input):
 
 def show(visit: Visit) -> Response:
     options, complete = visit.options(Options), visit.summarizer.catch_up()
-    selection = options.selection
+    selection = options.selection(visit.projects)
     rows = bests.select(visit.db, selection, _ROWS + 1, _position(options))
     last = rows[_ROWS - 1] if len(rows) > _ROWS else None
-    choices = {name: bests.distinct(visit.db, name, selection.timed) for name in ("device", "operator")}
-    mixes = bests.distinct(visit.db, "dtypes", selection.timed)
+    choices = {
+        name: bests.distinct(visit.db, name, selection.timed, selection.projects)
+        for name in ("device", "operator")
+    }
+    mixes = bests.distinct(visit.db, "dtypes", selection.timed, selection.projects)
     choices["dtype"] = sorted({dtype for mix in mixes for dtype in mix.split()})
     return visit.render(
         "results.html",
         options=options,
         rows=rows[:_ROWS],
-        following=last and f"{getattr(last, selection.sort)}~{last.result}",
+        following=last and f"{getattr(last, selection.sort)}~{last.result}.{last.project}",
         choices=choices,
         complete=complete,
     )
@@ -71,16 +75,17 @@ def _as_stored(word: str) -> str:
     return TIMES.join(sizes) if all(size.isdecimal() for size in sizes if size) and any(sizes) else word
 
 
-def _position(options: Options) -> tuple[str | float, str] | None:
+def _position(options: Options) -> tuple[str | float, str, str] | None:
     if options.after is None:
         return None
-    value, _, result = options.after.rpartition("~")
+    value, _, row = options.after.rpartition("~")
+    result, _, project = row.partition(".")
     if options.sort in _TEXTS:
-        return value, result
+        return value, result, project
     try:
         number = float(value)
     except ValueError:
         number = math.nan
     if not math.isfinite(number):
         raise BadInput("after: this is not a place in the list; go back to its first page")
-    return number, result
+    return number, result, project

@@ -4,6 +4,7 @@ import re
 import secrets
 from http import HTTPStatus
 
+import anyio
 from starlette.responses import RedirectResponse, Response
 
 from tunery_api.dashboard.visit import Visit
@@ -24,7 +25,7 @@ def show(visit: Visit) -> Response:
 def sign_in(visit: Visit) -> Response:
     token = visit.form.get("token", "").strip().strip("\"'")
     try:
-        visit.gate.count(by_secret(token, tokens.callers(visit.db)), "POST")
+        anyio.from_thread.run(visit.gate.count, by_secret(token, tokens.callers(visit.db)), "POST")
     except UnknownCaller as error:
         return visit.render("sign_in.html", cause=str(error))
     secret = secrets.token_urlsafe(32)

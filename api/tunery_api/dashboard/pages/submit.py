@@ -8,15 +8,16 @@ from tunery_api.dashboard.visit import Visit
 from tunery_api.problems import cause_of
 from tunery_core import limits
 from tunery_core.devices import EMULATED
-from tunery_core.errors import BadInput, Error, Unavailable
+from tunery_core.errors import BadInput, Denied, Error, Unavailable
 from tunery_core.gpus import catalogue
 from tunery_core.script.source import decode
 from tunery_core.shapes import parse_one_shape
 from tunery_core.wire import Input, JobRequest
-from tunery_db import fleet, results
+from tunery_db import fleet
 from tunery_db.database import DatabaseUnavailable
+from tunery_db.names import get_workload
 
-_FIELDS = ("script", "device", "trials", "seconds", "shape", "retune", "pack")
+_FIELDS = ("script", "device", "trials", "seconds", "shape", "retune", "pack", "project")
 _LINES_AROUND = 2
 _EXAMPLE = """@T.prim_func(s_tir=True)
 def matmul(A: T.Buffer((256, 256), "float32"), B: T.Buffer((256, 256), "float32"),
@@ -39,13 +40,14 @@ class Options(Input):
     shape: str = ""
     trials: str = ""
     pack: str = ""
+    project: str = ""
 
 
 def show(visit: Visit) -> Response:
     options = visit.options(Options)
     script = ""
     if options.workload:
-        stored = results.get_workload(visit.db, options.workload)
+        stored = get_workload(visit.db, options.workload, visit.projects)
         name = stored.name if stored.name.isidentifier() else "main"
         script = stored.script.replace("def main(", f"def {name}(", 1)
     return _form(visit, {**options.model_dump(), "script": _EXAMPLE if options.example else script})
@@ -60,7 +62,7 @@ def submit(visit: Visit) -> Response:
         job = visit.service.submit(_request(script, typed), visit.user)
     except DatabaseUnavailable as error:
         return _form(visit, typed, Unavailable(cause_of(error)), in_box=is_shown)
-    except (BadInput, Unavailable) as error:
+    except (BadInput, Denied, Unavailable) as error:
         if not isinstance(error, BadInput) or not error.line:
             return _form(visit, typed, error, in_box=is_shown)
         lines = list(enumerate(script.replace("\r", "\n").split("\n"), 1))
@@ -91,18 +93,23 @@ def _form(
     in_box: bool = True,
 ) -> Response:
     """`in_box` says that the script at fault is the one in the text box, and not an uploaded file."""
-    with visit.db.read() as connection:
-        known, live = ({device.name for device in devices} for devices in fleet.roster(connection))
+    roster = fleet.roster(visit.db)
+    known, live = {device.name for device in roster.known}, set(roster.live)
     emulated = {name + EMULATED for name in catalogue()} | {name for name in known if name.endswith(EMULATED)}
     groups = {
         "With a live worker": live,
         "No worker just now: the job will wait": known - live - emulated,
         "Emulated: checked, never timed": emulated,
     }
+    groups = {label: names - set(roster.retired) for label, names in groups.items()}
     return visit.render(
         "submit.html",
         typed={name: typed.get(name, "") for name in _FIELDS},
-        groups={label: sorted(names) for label, names in groups.items() if names},
+        groups={
+            label: sorted(names, key=lambda name: (name not in roster.defaults, name))
+            for label, names in groups.items()
+            if names
+        },
         error=error,
         excerpt=excerpt,
         in_box=in_box,

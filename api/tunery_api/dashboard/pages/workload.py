@@ -24,6 +24,7 @@ from tunery_core.errors import BadInput, NotFound
 from tunery_core.versions import tvm_version
 from tunery_core.wire import Input, Json, Result
 from tunery_db import results
+from tunery_db.names import get_workload
 from tunery_db.records import Slot
 from tunery_db.views import activity, bests, history
 from tunery_db.views.history import TrialLine
@@ -51,10 +52,10 @@ class Options(Input):
 
 def show(visit: Visit, key: str) -> Response:
     db, options = visit.db, visit.options(Options)
-    workload = results.get_workload(db, key)
+    workload = get_workload(db, key, visit.projects)
     visit.summarizer.summarize(key)
-    summaries = {Slot.of(summary): summary for summary in bests.of_workload(db, key)}
-    searches = history.searches(db, key)
+    summaries = {Slot.of(summary): summary for summary in bests.of_workload(db, key, visit.projects)}
+    searches = history.searches(db, key, visit.projects)
     # The timed come first, then those that have a result, then the latest.
     ranked = sorted(summaries, key=lambda slot: (not summaries[slot].timed, -summaries[slot].created_at))
     slots = list(dict.fromkeys([*ranked, *(search.slot for search in searches)]))
@@ -68,8 +69,12 @@ def show(visit: Visit, key: str) -> Response:
         profile, unprofiled = visit.service.reader.profile(workload, slot.sizes, device), None
     except BadInput as error:
         profile, unprofiled = None, str(error)
-    some = bests.select(db, bests.Selection(device=slot.device, sort="device"), _NEIGHBOURS)
-    others = [other for other in some if other != summary and other.tvm_version == slot.tvm_version]
+    some = bests.select(db, bests.Selection(visit.projects, device=slot.device, sort="device"), _NEIGHBOURS)
+    others = [
+        other
+        for other in some
+        if other.result != (best and best.id) and other.tvm_version == slot.tvm_version
+    ]
     program = best and snippet(workload, slot, best, profile, visit.server, visit.needs_token)
     return visit.render(
         "workload.html",

@@ -1,0 +1,63 @@
+"""Takes a workload out of some projects and, with the last of them, out of the database."""
+
+import sqlalchemy as sa
+
+from tunery_core.errors import NotFound
+from tunery_core.upkeep import Deleted
+from tunery_db import audit, shapes, tables
+from tunery_db.database import Database, erase
+from tunery_db.jobs import end
+from tunery_db.names import is_seen, names_of
+from tunery_db.paging import where_given
+from tunery_db.records import Projects
+from tunery_db.tables import batches, bests, jobs, libraries, results, trials, workloads
+
+# Enough for an admin to know it again, and too little to ask for it.
+_KEY_IN_THE_LOG = 8
+
+
+def delete(db: Database, key: str, projects: Projects, by: str) -> Deleted:
+    theirs = jobs.c.workload == key, *where_given(jobs, project=projects)
+    flying = sa.select(jobs.c.id).where(*theirs, jobs.c.in_flight.is_not(None)).limit(1)
+    held = sa.select(workloads.c.key).where(workloads.c.key == key, is_seen(workloads.c.key, projects))
+    while True:
+        # A job is locked before its workload, so those in flight are ended apart.
+        with db.write() as connection:
+            if job := connection.execute(flying.with_for_update()).scalar():
+                end(connection, job, "cancelled")
+                continue
+        with db.write() as connection:
+            if not connection.execute(held.with_for_update(of=workloads)).first():
+                raise NotFound(f"there is no workload {key[:80]}")
+            if not connection.execute(flying).first():
+                return _erase(connection, key, projects, by)
+
+
+def _erase(connection: sa.Connection, key: str, projects: Projects, by: str) -> Deleted:
+    def rows(table: sa.Table) -> sa.ColumnElement[bool]:
+        return sa.and_(table.c.workload == key, *where_given(table, project=projects))
+
+    left = sorted({row.project for row in names_of(connection, [key], projects)})
+    own_jobs = sa.select(jobs.c.id).where(rows(jobs))
+    connection.execute(batches.update().where(batches.c.job.in_(own_jobs)).values(job=None, naming=None))
+    trial_count = erase(connection, trials, trials.c.job.in_(own_jobs))
+    job_count = erase(connection, jobs, rows(jobs))
+    for table in (tables.summaries, tables.changes, tables.shapes, tables.spellings, tables.names):
+        erase(connection, table, rows(table))
+    every = sa.select(results.c.id).where(results.c.workload == key)
+    erase(connection, libraries, libraries.c.result.in_(every))
+    if others := names_of(connection, [key], None):
+        renamed = {"name": others[0].name, "symbols": others[0].symbols}
+        connection.execute(workloads.update().where(workloads.c.key == key).values(renamed))
+        private = results.c.owner.is_not(None) & ~sa.exists().where(jobs.c.result == results.c.id)
+        result_count = erase(connection, results, (results.c.workload == key) & private)
+        shapes.refresh(connection, [key])
+    else:
+        erase(connection, bests, bests.c.workload == key)
+        result_count = erase(connection, results, results.c.workload == key)
+        erase(connection, workloads, workloads.c.key == key)
+    counts = f"{job_count} jobs, {trial_count} trials, {result_count} results"
+    audit.record(
+        connection, by, "delete", f"workload {key[:_KEY_IN_THE_LOG]}… from {', '.join(left)}: {counts}"
+    )
+    return Deleted(jobs=job_count, trials=trial_count, results=result_count)
