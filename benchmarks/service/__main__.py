@@ -1,10 +1,10 @@
-"""python -m benchmarks.service [lookups] [fleet] [memory]"""
+"""python -m benchmarks.service [lookups] [lists] [fleet] [memory]"""
 
 import argparse
 
-from benchmarks.service import fleet, lookups, memory
+from benchmarks.service import fleet, lists, lookups, memory
 
-PARTS = {"lookups": lookups.run, "fleet": fleet.run, "memory": memory.run}
+PARTS = {"lookups": lookups.run, "lists": lists.run, "fleet": fleet.run, "memory": memory.run}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; all by default")

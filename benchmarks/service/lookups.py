@@ -78,24 +78,26 @@ def run() -> None:
             stack.enter_context(servers.postgresql()),
             stack.enter_context(servers.redis_server()),
         )
-        sites = [_site(stack, postgresql, redis, trials) for trials in (100_000, 1_000_000)]
+        sites = [new_site(stack, postgresql, redis, count, TRIALS_EACH) for count in (1000, 10_000)]
         asyncio.run(_measure(*sites))
 
 
-def _site(stack: contextlib.ExitStack, postgresql: str, redis: str, trials: int) -> Site:
+def new_site(
+    stack: contextlib.ExitStack, postgresql: str, redis: str, workloads: int, trials_each: int
+) -> Site:
     with contextlib.closing(Database(f"{postgresql}/postgres")) as main, main.read() as sql:
-        sql.exec_driver_sql(f"CREATE DATABASE trials{trials}")
-    url = f"{postgresql}/trials{trials}"
+        sql.exec_driver_sql(f"CREATE DATABASE of{workloads}")
+    url = f"{postgresql}/of{workloads}"
     db = stack.enter_context(contextlib.closing(Database(url)))
     secrets = [
         str(tokens.create(db, TokenRequest(name=f"user{n}", role="read")).secret) for n in range(CLIENTS)
     ]
     api = stack.enter_context(servers.api_process({"TUNERY_DATABASE_URL": url, "TUNERY_REDIS_URL": redis}))
-    site = Site(db, api, trials // TRIALS_EACH, secrets)
+    site = Site(db, api, workloads, secrets)
     fleet.heartbeat(db, "w", DEVICE, {}, False)
     site.tune(1.0)
     with db.write() as sql:
-        sql.exec_driver_sql(_COPIES.format(workloads=site.workloads, each=TRIALS_EACH))
+        sql.exec_driver_sql(_COPIES.format(workloads=site.workloads, each=trials_each))
     return site
 
 
