@@ -1,4 +1,4 @@
-"""A GPU function as a library for TVM's CUDA runtime, around the very machine code that was verified."""
+"""A GPU function as a library for TVM's CUDA runtime, around the verified source's machine code."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ from tvm.libinfo import package_lib_paths
 from tvm.tirx.build import codegen_build
 from tvm_ffi.libinfo import load_lib_ctypes
 
-from tunery_backends.cuda.compiler import compile_lowered
+from tunery_backends.cuda.repeatable import repeatable_cubin
 from tunery_backends.cuda.stock_build import cubin_of
 from tunery_backends.guard.entry import UNCHECKED, Guard
 from tunery_backends.interface import LINK_OPTIONS
@@ -60,7 +60,7 @@ def load_library(path: Path, openmp: Any) -> Any:
 def write_library(result: Result, func: PrimFunc, guard: Guard, path: Path) -> str:
     """Returns the source. TVM would store that, and compile it with fast math wherever it is loaded."""
     whole = lower_whole(func, result.target, result.pass_config)
-    cubin = compile_lowered(whole, result.target).binary.cubin
+    cubin = repeatable_cubin(whole.source, result.target["arch"])
     target = tvm.target.Target(result.target, host="llvm")
     _, finish_host, _ = tirx.get_tir_pipeline("s_tir")
     host = _host_function(whole).with_attr({"global_symbol": UNCHECKED, "target": target})

@@ -15,10 +15,11 @@ import tvm_ffi
 from tvm import ir
 from tvm.tirx import compilation_pipeline
 
+from tunery_backends.cuda.repeatable import repeatable_cubin
 from tunery_backends.interface import MENDED
 from tunery_backends.registry import HOST
 from tunery_core.cuda.lowering import lowering_context, mended, with_mended_kernels, without_stop
-from tunery_core.cuda.nvrtc import OLDEST_ARCH, compile_source
+from tunery_core.cuda.nvrtc import OLDEST_ARCH
 from tunery_core.cuda.unpacking import with_definitions
 from tunery_core.errors import Error
 from tunery_core.global_functions import replaced
@@ -44,7 +45,7 @@ def widest(targets: Iterable[Json]) -> Json:
 def cubin_of(source: str) -> bytes | None:
     """None unless the source was printed for a marked module."""
     heading = re.match(_HEADING.format(arch=r"(sm_\w+)"), source)
-    return heading and compile_source(source, heading[1]).cubin
+    return heading and repeatable_cubin(source, heading[1])
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from tunery_core.cuda.program import TENSOR_MAP_BYTES, Binary
@@ -15,7 +16,8 @@ _PACKAGES = ("cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidi
 _SLOWDOWN = re.compile(r"\(C75\d\d\) (.*)")
 _TYPE_TRAITS = re.compile(r"#include <cuda/std/type_traits>\s*namespace std \{[^{}]*\}")
 # TVM names the type, which is in the driver's header. NVRTC can't read that one.
-_TENSOR_MAP = b"struct alignas(%d) CUtensorMap { unsigned long long opaque[16]; };" % TENSOR_MAP_BYTES
+TENSOR_MAP = b"struct alignas(%d) CUtensorMap { unsigned long long opaque[16]; };" % TENSOR_MAP_BYTES
+TENSOR_MAP_FILE = "map.h"
 
 
 class CompileError(Error):
@@ -31,19 +33,31 @@ def nvrtc_version() -> str | None:
         return None
 
 
-@functools.lru_cache(128)
-def compile_source(source: str, arch: str) -> Binary:
-    """As written: no fast math, and no multiply is fused with an add. Threads may call it at once."""
+def header_folders() -> dict[str, str]:
     if nvrtc_version() is None:
         raise Error(f"compiling for a GPU needs NVRTC; {INSTALL}")
-    from cuda.bindings import nvrtc
     from cuda.pathfinder import find_nvidia_header_directory
 
+    return {library: find_nvidia_header_directory(library) for library in ("cudart", "cccl")}
+
+
+def options_for(arch: str, folders: Iterable[str]) -> list[str]:
+    """As written: no fast math, and no multiply is fused with an add."""
     options = [f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=--verbose", "--no-cache"]
-    options += ["--fmad=false", "--pre-include=map.h"]
-    options += [f"--include-path={find_nvidia_header_directory(library)}" for library in ("cudart", "cccl")]
+    options += ["--fmad=false", f"--pre-include={TENSOR_MAP_FILE}"]
+    return options + [f"--include-path={folder}" for folder in folders]
+
+
+@functools.lru_cache(128)
+def compile_source(source: str, arch: str) -> Binary:
+    """Threads may call it at once."""
+    options = options_for(arch, header_folders().values())
+    from cuda.bindings import nvrtc
+
     program = _checked(
-        nvrtc.nvrtcCreateProgram(_lean(source).encode(), b"kernel.cu", 1, [_TENSOR_MAP], [b"map.h"])
+        nvrtc.nvrtcCreateProgram(
+            lean(source).encode(), b"kernel.cu", 1, [TENSOR_MAP], [TENSOR_MAP_FILE.encode()]
+        )
     )
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
@@ -57,7 +71,7 @@ def compile_source(source: str, arch: str) -> Binary:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def _lean(source: str) -> str:
+def lean(source: str) -> str:
     """TVM always includes the type traits and seldom uses them. They are nine tenths of a compile."""
     found = _TYPE_TRAITS.search(source)
     if found is None or "std::" in source[found.end() :]:
