@@ -62,7 +62,7 @@ def choose_device(target: Target, roster: Roster, ask: AskTvm, unusable: str | N
         if device.name == target:
             return device
     known = [device for device in known if device.name not in roster.retired]
-    wanted = _wanted(target, ask) or _refuse(target, known)
+    wanted = wanted_by(target, ask) or _refuse(target, known)
     fitting = [d for d in known if wanted.fits(d)]
     fitting = [d for d in fitting if d.name in roster.live or d.name in roster.defaults] or fitting
     if wanted.kind is None:
@@ -88,7 +88,7 @@ def local_devices(target: Target, threads: int | None, ask: AskTvm) -> list[Devi
     cpu = local_cpu(threads)
     if target == cpu.name:
         return [cpu]
-    wanted = _wanted(target, ask)
+    wanted = wanted_by(target, ask)
     # Before any look for a GPU, which starts its driver in this process.
     if wanted and wanted.kind == "cpu":
         return [local_cpu(wanted.threads or threads, wanted.isa)]
@@ -110,7 +110,7 @@ def why_auto_is_unusable() -> str | None:
 
 def listed_device(target: Target, ask: AskTvm) -> Device | None:
     """The catalogue's GPU of that name or, for a TVM target, its first of that architecture."""
-    wanted = _wanted(target, ask)
+    wanted = wanted_by(target, ask)
     if wanted is None or wanted.kind != "cuda" or not (wanted.family or wanted.isa):
         return None
     return next(filter(wanted.fits, map(catalogue_device, catalogue())), None)
@@ -132,7 +132,7 @@ def device_to_emulate(target: Target, real: Callable[[Target], Device], ask: Ask
     return emulated_device(device)
 
 
-def _wanted(target: Target, ask: AskTvm) -> Wanted | None:
+def wanted_by(target: Target, ask: AskTvm) -> Wanted | None:
     if isinstance(target, str) and target.lstrip().startswith("{"):
         try:
             target = json.loads(target)

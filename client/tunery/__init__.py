@@ -2,6 +2,7 @@
 
 from tunery.client import Client, apply_best, best, explain, save_module, tune, tune_module
 from tunery.models.report import KernelReport, ModelReport
+from tunery.pins.gathering import pin
 from tunery.result import Result, ResultSet
 from tunery_core.errors import BadInput, Denied, Error, NotFound, TuningFailed, Unavailable
 from tunery_core.wire import Explanation
@@ -22,6 +23,7 @@ __all__ = [
     "apply_best",
     "best",
     "explain",
+    "pin",
     "save_module",
     "tune",
     "tune_module",

@@ -12,6 +12,7 @@ from tunery import admin, display, history, tuning
 from tunery.admin import AsJson
 from tunery.backend import default_backend
 from tunery.options import Target
+from tunery.pins import commands as pins
 from tunery.projects import Listed, listed_projects
 from tunery_core import limits
 from tunery_core.errors import BadInput, Error
@@ -27,7 +28,7 @@ app = typer.Typer(
 )
 app.add_typer(admin.commands)
 app.add_typer(history.commands)
-for command in (tuning.tune, tuning.best, tuning.explain):
+for command in (tuning.tune, tuning.best, tuning.explain, pins.pin, pins.build):
     app.command()(command)
 
 

@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunery.backend import Backend, default_backend, follow, inputs_for, job_requests, submitted
 from tunery.fallback import fallback_notice
@@ -26,6 +26,9 @@ from tunery_core.wire import (
     Question,
     Target,
 )
+
+if TYPE_CHECKING:
+    from tunery.pins.pinned import Pinned
 
 Tuned = Result | ResultSet
 
@@ -184,6 +187,7 @@ class Client:
         emulate: bool = False,
         misses: str | os.PathLike[str] | None = None,
         timeout: float = 10,
+        pins: str | os.PathLike[str] | None = None,
         report: Callable[[ModelReport], object] | None = None,
     ) -> Any:
         """A Relax pass that does what `tune_module` does, with the results known now. It never tunes.
@@ -191,13 +195,15 @@ class Client:
         With `lower=False` it only replaces the PrimFuncs that have a result, at whichever sizes. It writes
         the others to the file `misses`, for `tunery tune`, with the sizes in `shape`. If a server fails, or
         has not answered in `timeout` seconds, it says so and replaces nothing.
+        With `pins`, a lock file, the results come from that alone. One that has been withdrawn is an error.
         `report` is called with the outcome, in place of printing it.
         """
         if callable(getattr(target, "script", None)):
             raise BadInput("apply_best takes a target, and returns a pass: apply_best(target)(mod)")
-        asked = {"target": _plain(target), "emulate": emulate}
+        question = Question.checked({"target": _plain(target), "emulate": emulate})
         if not (report is None or callable(report)):
             raise BadInput("report must be a function, such as `reports.append`")
+        pinned = None if pins is None else self._pinned(pins, question)
         if lower:
             from tunery.models import table, tuning
 
@@ -205,8 +211,9 @@ class Client:
                 raise BadInput(
                     "misses is for lower=False; with lowering, `tune_module` tunes what is missing"
                 )
-            question = Question.checked(asked)
-            return tuning.lookup_pass(self._backend, question, shape, report or table.show_misses, inputs)
+            return tuning.lookup_pass(
+                pinned or self._backend, question, shape, report or table.show_misses, inputs
+            )
         from tunery.models.replacing import Replacer
 
         if inputs is not None:
@@ -220,9 +227,24 @@ class Client:
         shapes = [request.shape or {} for request in job_requests("", shape)]
         sizes = {name: sorted({one[name] for one in shapes}) for name in shape or {}}
         file = None if misses is None else Path(misses)
+        absent = pinned.absent if pinned else "it has no result for this target yet"
         return Replacer(
-            lambda: self._backend, Question.checked(asked), sizes, file, timeout, report
+            lambda: pinned or self._backend, question, sizes, file, timeout, report, absent
         ).as_pass()
+
+    def _pinned(self, pins: object, question: Question) -> "Pinned":
+        """Whatever is wrong is raised here, since a pass may go on after a lookup that fails."""
+        from tunery.pins.file import read_lock
+        from tunery.pins.pinned import Pinned
+        from tunery.pins.withdrawals import check_standing
+
+        if not isinstance(pins, str | os.PathLike):
+            raise BadInput('pins must be the path of a lock file, such as "tunery.lock"')
+        lock = read_lock(path := Path(pins))
+        pinned = Pinned(lock.results, path)
+        pinned.lookup_device(question)
+        check_standing(lock, path, lambda: self._backend)
+        return pinned
 
 
 def tune(func: Any, target: Any = "auto", **options: Any) -> Tuned | dict[str, Tuned]:

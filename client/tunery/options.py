@@ -1,4 +1,4 @@
-"""The arguments and options of `tune`, `best` and `explain`."""
+"""The arguments and options of `tune`, `best`, `pin` and `explain`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +9,7 @@ from tunery_core import limits
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A TVMScript file, with one PrimFunc or several.")]
 Files = Annotated[list[Path], typer.Argument(metavar="FILE", help="TVMScript files, or one ONNX model.")]
-FileOrModel = Annotated[Path, typer.Argument(metavar="FILE", help="A TVMScript file, or an ONNX model.")]
+FilesOrModels = Annotated[list[Path], typer.Argument(metavar="FILE", help="TVMScript files and ONNX models.")]
 Functions = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="Only this function of a module; may be repeated.")
 ]
@@ -23,7 +23,7 @@ TunedShape = Annotated[
     list[str] | None,
     typer.Option(
         metavar="SIZES",
-        help="Sizes to tune for, such as m=1,16,256. For a model also image=1x3x224x224.",
+        help="Sizes of symbolic dimensions, such as m=1,16,256. For a model also image=1x3x224x224.",
     ),
 ]
 Trials = Annotated[

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,12 +13,14 @@ from tunery.admin import AsJson
 from tunery.backend import default_backend, follow, inputs_for, job_requests, submitted
 from tunery.fallback import fallback_notice
 from tunery.folder import check_folder
+from tunery.models.report import ModelReport
 from tunery.result import Result as Tuned
 from tunery.result import ResultSet
-from tunery.subjects import Subject, subjects_in
+from tunery.scripts import is_onnx
+from tunery.subjects import ModelSubject, Subject, subjects_and_models_in, subjects_in
 from tunery_core.errors import BadInput, Error
 from tunery_core.settings import load_settings
-from tunery_core.wire import ExplainRequest, Explanation, Job, JobRequest, LookupRequest, Result
+from tunery_core.wire import ExplainRequest, Explanation, Job, JobRequest, LookupRequest, Question, Result
 
 Answer = TypeVar("Answer")
 
@@ -44,7 +47,7 @@ def tune(
     """Find the best verified schedule of each function."""
     asked: dict[str, Any] = {"target": target, "trials": trials, "seconds": seconds}
     asked |= {"emulate": emulate, "pack": pack, "retune": retune}
-    arrays = _arrays(inputs)
+    arrays = arrays_in(inputs)
     if _is_model(files, function):
         from tunery.models.command import tune_onnx
 
@@ -82,9 +85,9 @@ def tune(
 
 
 def best(
-    file: options.FileOrModel,
+    files: options.FilesOrModels,
     target: options.Target = "auto",
-    shape: options.Shape = None,
+    shape: options.TunedShape = None,
     function: options.Functions = None,
     inputs: options.ModelInputs = None,
     emulate: options.Emulate = False,
@@ -93,30 +96,80 @@ def best(
     output: options.Output = None,
     as_json: AsJson = False,
 ) -> None:
-    """Look up the best of each function, or of a model. Never tunes."""
-    asked: dict[str, Any] = {"target": target, "emulate": emulate, "pack": pack}
-    if _is_model([file], function):
+    """Look up the best of each function or model. Never tunes."""
+    asked = {"target": target, "emulate": emulate, "pack": pack}
+    raise typer.Exit(look_up_files(files, function, shape, inputs, asked, keep_going, output, as_json).status)
+
+
+@dataclass
+class Found:
+    functions: list[tuple[Subject, list[Result]]] = field(default_factory=list)
+    models: list[tuple[ModelSubject, ModelReport]] = field(default_factory=list)
+    # A result is missing, or its files could not be written.
+    failed: bool = False
+    # Something was refused, and the command kept going.
+    refused: bool = False
+
+    @property
+    def status(self) -> int:
+        return _BAD_INPUT if self.refused else self.failed
+
+
+def look_up_files(
+    files: Sequence[Path],
+    function: list[str] | None,
+    shape: list[str] | None,
+    inputs: Path | None,
+    asked: dict[str, Any],
+    keep_going: bool,
+    output: Path | None,
+    as_json: bool,
+) -> Found:
+    """Shows each best, and with an `output` saves it."""
+    subjects, models = subjects_and_models_in(files, function, shape)
+    if inputs and len(models) != 1:
+        raise BadInput("--inputs is for the check of one ONNX model; a function's lookup needs none")
+    if asked["pack"] and len(models) == len(files):
+        raise BadInput("--pack is for single functions, and can't be used with an ONNX model")
+    found, arrays = Found(), arrays_in(inputs)
+    if subjects or not models:
+        found = _look_up_functions(subjects, asked, keep_going, output, as_json)
+    for model in models:
         from tunery.models.command import best_onnx
 
-        asked["inputs"] = _arrays(inputs)
-        raise typer.Exit(best_onnx(file, shape=shape, output=output, as_json=as_json, **asked))
-    if inputs:
-        raise BadInput("--inputs is for the check of an ONNX model; a function's lookup needs none")
+        if len(files) > 1 and not as_json:
+            display.out.print(f"{model.file}:", style="bold")
+        try:
+            report, failed = best_onnx(
+                model, Question.checked(asked | {"pack": False}), arrays, output, as_json
+            )
+        except BadInput as error:
+            if not keep_going:
+                raise
+            found.refused = True
+            display.err.print(f"error: {error}")
+        else:
+            found.models.append((model, report))
+            found.failed |= failed
+    return found
 
+
+def _look_up_functions(
+    subjects: Sequence[Subject], asked: dict[str, Any], keep_going: bool, output: Path | None, as_json: bool
+) -> Found:
     def look_up(request: JobRequest) -> tuple[JobRequest, Result | None]:
         (result,) = default_backend().lookup(LookupRequest(scripts=[request.script], **request.question()))
         return request, result
 
-    subjects = subjects_in([file], function, shape)
     accepted = _ask_each(subjects, asked, look_up, keep_going)
     if output:
         check_folder(output)
-    failed = False
+    found = Found(refused=len(accepted) < len(subjects))
     for subject, answers in accepted:
         for request, result in answers:
             name = display.label(subject.label, request.shape or {})
             if result is None:
-                failed = True
+                found.failed = True
                 display.err.print(
                     f"error: {name} has no result for this target and shape; get one with `tunery tune`"
                 )
@@ -124,8 +177,9 @@ def best(
                 print(result.model_dump_json())
             else:
                 display.show_result(name, result)
-        failed |= not _saved(subject, [result for _, result in answers], output, as_json)
-    raise typer.Exit(_BAD_INPUT if len(accepted) < len(subjects) else failed)
+        found.failed |= not _saved(subject, [result for _, result in answers], output, as_json)
+        found.functions.append((subject, [result for _, result in answers if result]))
+    return found
 
 
 def explain(
@@ -175,7 +229,7 @@ def report(name: str, job: Job, as_json: bool) -> bool:
 
 
 def _is_model(files: Sequence[Path], function: list[str] | None) -> bool:
-    is_model = any(file.suffix.lower() == ".onnx" for file in files)
+    is_model = any(map(is_onnx, files))
     if is_model and function:
         raise BadInput("--function picks from a TVMScript module, and an ONNX model is tuned whole")
     return is_model
@@ -226,7 +280,7 @@ def _saved(subject: Subject, results: list[Result | None], output: Path | None, 
     return True
 
 
-def _arrays(path: Path | None) -> dict[str, Any] | None:
+def arrays_in(path: Path | None) -> dict[str, Any] | None:
     if path is None:
         return None
     # Imported here, since a lookup has no use for NumPy.

@@ -31,14 +31,18 @@ def card_device(card: Gpu) -> Device:
     words = re.findall(r"[a-z0-9.]+", card.model.lower().removeprefix("nvidia "))
     if not any(word.endswith("gb") for word in words):
         words.append(f"{card.memory_gb}gb")
-    # "NVIDIA A100 80GB PCIe" is an a100 to whoever names a target, though not the catalogue's very model.
-    spellings = {*words, *(first + second for first, second in itertools.pairwise(words))}
-    known: dict[str, object] = {"family": next((name for name in catalogue() if name in spellings), None)}
+    known: dict[str, object] = {"family": family_of(words)}
     for listed in catalogue().values():
         if card.model in listed.reports_as and card.multiprocessors == listed.multiprocessors:
             rates = ("bandwidth_gbs", "fp32_tflops", "tensor_tflops", "int8_tops")
             known |= {rate: getattr(listed, rate) for rate in rates}
     return _device("-".join(words), card.model_copy(update=known), emulated=False)
+
+
+def family_of(words: list[str]) -> str | None:
+    """Of a card's name: A100 80GB PCIe is an a100 to a target, though not the catalogue's very model."""
+    spellings = {*words, *(first + second for first, second in itertools.pairwise(words))}
+    return next((name for name in catalogue() if name in spellings), None)
 
 
 def emulated_device(device: Device) -> Device:

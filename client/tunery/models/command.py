@@ -1,4 +1,4 @@
-"""`tunery tune model.onnx` and `tunery best model.onnx`."""
+"""What `tune`, `best` and `build` do with an ONNX model."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,10 @@ from tunery.models.library import save_module
 from tunery.models.report import ModelReport
 from tunery.models.table import show_misses, show_table
 from tunery.models.tuning import look_up_module, tune_module
-from tunery_core.errors import BadInput, TuningFailed
+from tunery.pins.pinned import Pinned
+from tunery.subjects import ModelSubject
+from tunery_core.devices import EMULATED
+from tunery_core.errors import BadInput, Error, TuningFailed
 from tunery_core.wire import JobRequest, Question
 from tunery_models.graph import Module
 from tunery_models.onnx.file import load_onnx, parse_shapes
@@ -38,7 +41,9 @@ def tune_onnx(
     """`options` are a job's. Returns whether a job ended without a result."""
     if len(files) > 1:
         raise BadInput("an ONNX model is tuned on its own; give no other file with it")
-    _refuse({"--hint": hints, "--pack": pack, "--no-wait": no_wait})
+    for flag, given in {"--hint": hints, "--pack": pack, "--no-wait": no_wait}.items():
+        if given:
+            raise BadInput(f"{flag} is for single functions, and can't be used with an ONNX model")
     asked = JobRequest.checked({"script": "", **options})
     source = _loaded(files[0], shape, inputs, output)
     reports: list[ModelReport] = []
@@ -56,18 +61,10 @@ def tune_onnx(
 
 
 def best_onnx(
-    file: Path,
-    *,
-    shape: Sequence[str] | None,
-    output: Path | None,
-    as_json: bool,
-    inputs: Inputs = None,
-    pack: bool = False,
-    **options: Any,
-) -> bool:
-    """`options` are a question's. Returns whether a result is missing."""
-    _refuse({"--pack": pack})
-    question, source = Question.checked(options), _loaded(file, shape, inputs, output)
+    model: ModelSubject, question: Question, inputs: Inputs, output: Path | None, as_json: bool
+) -> tuple[ModelReport, bool]:
+    """Also returns whether a result is missing."""
+    file, source = model.file, _loaded(model.file, model.shape, inputs, output)
     tuned, report = look_up_module(default_backend(), source, question, source.varying, inputs)
     if as_json:
         _show_results(report)
@@ -79,14 +76,20 @@ def best_onnx(
             "get them with `tunery tune`" + ". Nothing is written" * bool(output)
         )
     elif output:
-        _save(tuned, output, file.stem, as_json)
-    return bool(missing)
+        _save(tuned, output, model.name, as_json)
+    return report, bool(missing)
 
 
-def _refuse(flags: Mapping[str, object]) -> None:
-    for flag, given in flags.items():
-        if given:
-            raise BadInput(f"{flag} is for single functions, and can't be used with an ONNX model")
+def build_onnx(model: ModelSubject, pins: Pinned, device: str, inputs: Inputs, output: Path) -> Path:
+    """Returns the loader."""
+    question = Question(target=device, emulate=device.endswith(EMULATED))
+    source = _loaded(model.file, model.shape, inputs, output)
+    tuned, report = look_up_module(pins, source, question, source.varying, inputs)
+    if missing := [kernel.name for kernel in report.kernels if kernel.lacking]:
+        raise Error(
+            f"{pins.path} has no pin for {', '.join(missing)}; use the Tunery that wrote it, or pin again"
+        )
+    return save_module(tuned, output, model.name)
 
 
 def _loaded(file: Path, shape: Sequence[str] | None, inputs: Inputs, output: Path | None) -> "OnnxSource":

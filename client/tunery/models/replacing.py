@@ -1,8 +1,5 @@
 """`apply_best(lower=False)`: a pass for a pipeline that does its own lowering. No lookup can fail a build."""
 
-import concurrent.futures
-import contextlib
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +10,10 @@ import tvm_ffi
 
 from tunery import display
 from tunery.backend import Backend
+from tunery.deadline import within
 from tunery.misses import Miss, write_misses
 from tunery.models.report import KernelReport, ModelReport
+from tunery.pins.pinned import Pinned
 from tunery.result import Result
 from tunery_backends.dispatch import dispatching
 from tunery_backends.registry import BACKENDS
@@ -29,18 +28,18 @@ from tunery_models.graph import Module, relax_functions
 from tunery_models.lowering import last_line
 from tunery_models.scheduled import FINISHED
 
-_NO_RESULT = "it has no result for this target yet"
-
 
 @dataclass(frozen=True)
 class Replacer:
     # Opening the embedded default can fail too.
-    backend: Callable[[], Backend]
+    backend: Callable[[], Backend | Pinned]
     question: Question
     sizes: Mapping[str, Sequence[int]]
     misses: Path | None
     timeout: float
     report: Callable[[ModelReport], object] | None
+    # What is said of a function that the lookup has nothing for.
+    absent: str
 
     def as_pass(self) -> Any:
         # Or it would come out of the pass as RuntimeError.
@@ -61,7 +60,7 @@ class Replacer:
         changed, rows, missing = mod.clone(), list[KernelReport](), []
         for callee in (callee for callee in callees if kind is None or is_for(mod[callee.name], kind)):
             results = stored.get(callee.workload.key, []) if callee.workload else []
-            used, problem = list[wire.Result](), callee.problem or failure or _NO_RESULT
+            used, problem = list[wire.Result](), callee.problem or failure or self.absent
             if results:
                 try:
                     func, used = _replaced(mod, callee, results)
@@ -97,7 +96,7 @@ class Replacer:
             parts = (keys[start : start + limits.LOOKUP_SCRIPTS] for start in starts)
             return [reply for part in parts for reply in _replies(backend, part, self.question)]
 
-        replies = ask() if backend.works_itself else _within(self.timeout, ask)
+        replies = ask() if backend.works_itself else within(self.timeout, ask)
         found = [results for reply in replies for results in reply.results]
         return replies[0].kind, dict(zip(keys, found, strict=True))
 
@@ -157,7 +156,7 @@ def _row(callee: Callee, used: Sequence[wire.Result], problem: str) -> KernelRep
     )
 
 
-def _replies(backend: Backend, keys: Sequence[str], question: Question) -> Iterator[TunedSizes]:
+def _replies(backend: Backend | Pinned, keys: Sequence[str], question: Question) -> Iterator[TunedSizes]:
     """In parts, where the results are too large for one."""
     try:
         request = SizesRequest(workloads=list(keys), target=question.target, emulate=question.emulate)
@@ -169,19 +168,3 @@ def _replies(backend: Backend, keys: Sequence[str], question: Question) -> Itera
             raise
         for half in keys[:middle], keys[middle:]:
             yield from _replies(backend, half, question)
-
-
-def _within(seconds: float, ask: Callable[[], list[TunedSizes]]) -> list[TunedSizes]:
-    """A socket's timeout is for each read, and a server may trickle. The thread holds up no exit."""
-    answer = concurrent.futures.Future[list[TunedSizes]]()
-
-    def run() -> None:
-        try:
-            answer.set_result(ask())
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    with contextlib.suppress(TimeoutError):
-        return answer.result(seconds)
-    raise Unavailable(f"the server has not answered in {seconds:g} s")

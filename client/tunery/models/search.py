@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from tunery import display
 from tunery.backend import Backend, follow, submitted
 from tunery.models.tally import Tally
+from tunery.pins.pinned import Pinned
 from tunery_core import limits
 from tunery_core.wire import Job, JobRequest, LookupRequest, Question
 from tunery_models.kernels import Kernel
@@ -143,12 +144,11 @@ class _Jobs:
             return follow(backend, job, show)
 
 
-def look_up(backend: Backend, tally: Tally, question: Question) -> None:
+def look_up(backend: Backend | Pinned, tally: Tally, question: Question) -> None:
     """Puts the stored results into the tally, and makes no job."""
     kernels = [kernel for kernel in tally.kernels if not kernel.problem]
-    tally.problems |= dict.fromkeys(
-        kernels, "it has no result for this target yet; tuning the model finds one"
-    )
+    absent = "it has no result for this target yet; tuning the model finds one"
+    tally.problems |= dict.fromkeys(kernels, backend.absent if isinstance(backend, Pinned) else absent)
     packable = {kernel: kernel.packable for kernel in kernels if kernel.packable}
     for scripts, pack in (packable, True), ({kernel: kernel.script for kernel in kernels}, False):
         # The embedded default remembers what it has read by script and shape, so it is asked as a job asks.

@@ -13,6 +13,7 @@ from tunery.models.contents import with_contents
 from tunery.models.report import ModelReport
 from tunery.models.search import look_up, search
 from tunery.models.tally import Tally
+from tunery.pins.pinned import Pinned
 from tunery.scripts import ONNX_ADVICE, is_onnx
 from tunery_backends.registry import backend_of
 from tunery_core.errors import BadInput, NotFound, TuningFailed
@@ -109,7 +110,7 @@ def tune_module(
 
 
 def look_up_module(
-    backend: Backend, mod: Any, question: Question, shape: Shapes | None, inputs: Any = None
+    backend: Backend | Pinned, mod: Any, question: Question, shape: Shapes | None, inputs: Any = None
 ) -> tuple[Module, ModelReport]:
     try:
         target = backend.lookup_device(question).target
@@ -120,7 +121,7 @@ def look_up_module(
 
 
 def lookup_pass(
-    backend: Backend, question: Question, shape: Shapes | None, report: Reporter, inputs: Any = None
+    backend: Backend | Pinned, question: Question, shape: Shapes | None, report: Reporter, inputs: Any = None
 ) -> Any:
     def apply(mod: Module, _: Any) -> Module:
         scheduled, found = look_up_module(backend, mod, question, shape, inputs)

@@ -9,6 +9,7 @@ from torch._dynamo.exc import RestartAnalysis
 
 from tunery.pytorch import notices
 from tunery.pytorch.graphs import Inputs, compiled
+from tunery.pytorch.kernels import backend_for_pytorch
 from tunery.pytorch.keys import Key
 from tunery.pytorch.options import Options, Request
 from tunery.pytorch.tracing import traced
@@ -42,6 +43,8 @@ class Backend:
         # A caller may change its dict, and pass it again.
         if not request or request.options != Options.checked(dict(options or {})):
             request = self._requests[id(options)] = Request(options)
+        # A lock that can't be used is an error, and no reason to fall back.
+        request.read_pins(backend_for_pytorch)
         try:
             if not _needs_gradients(graph) and (run := _compiled(graph, example_inputs, request)):
                 return run

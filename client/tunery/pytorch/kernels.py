@@ -11,6 +11,7 @@ from tunery.backend import Backend, default_backend
 from tunery.models.report import ModelReport
 from tunery.models.search import look_up, search
 from tunery.models.tally import Tally
+from tunery.pins.pinned import Pinned
 from tunery.pytorch.libraries import Loaded, load
 from tunery.pytorch.options import Request
 from tunery_backends.targets import local_devices
@@ -39,11 +40,11 @@ def _threads() -> int:
 
 def find(kernels: Sequence[Kernel], request: Request, device: Any) -> Found:
     """Nothing is loaded for an emulated GPU."""
-    options, backend, tally = request.options, backend_for_pytorch(), Tally(kernels)
+    options, backend, tally = request.options, request.pinned or backend_for_pytorch(), Tally(kernels)
     start = time.monotonic()
     if kernels:
         question = Question(target=options.target or _target(backend, device), emulate=options.emulate)
-        if options.tune:
+        if options.tune and not isinstance(backend, Pinned):
             limits = {"trials": options.trials, "seconds": request.seconds_left}
             asked = JobRequest(
                 script="", **question.question(), **limits, retune=options.retune, priority=options.priority
@@ -66,8 +67,8 @@ def find(kernels: Sequence[Kernel], request: Request, device: Any) -> Found:
     return Found(tally.report(), {script: load(own) for script, own in results.items()}, problems)
 
 
-def _target(backend: Backend, device: Any) -> str:
-    """This very device, if the server knows it. Otherwise any that is like it."""
+def _target(backend: Backend | Pinned, device: Any) -> str:
+    """This very device, if the server or the lock knows it. Otherwise any that is like it."""
     own = _own(local_devices(device.type, _threads(), lambda target: None), device)
     try:
         return backend.lookup_device(Question(target=own.name)).name

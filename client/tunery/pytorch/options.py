@@ -1,10 +1,15 @@
 """The `options` of `torch.compile`."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
+from tunery.backend import Backend
+from tunery.pins.file import read_lock
+from tunery.pins.pinned import Pinned
+from tunery.pins.withdrawals import check_standing
 from tunery_core import limits
 from tunery_core.wire import Input, Target
 
@@ -15,6 +20,8 @@ class Options(Input):
     # For all the graphs of one `torch.compile`.
     seconds: float | None = Field(default=None, gt=0, le=limits.SECONDS)
     tune: bool = True
+    # A lock file, which alone gives the results. Nothing is tuned.
+    pins: Path | None = None
     retune: bool = False
     priority: int = Field(default=0, ge=-100, le=100)
     # By default, the device that the tensors are on.
@@ -25,11 +32,20 @@ class Options(Input):
 
 
 class Request:
-    """One `torch.compile`'s options, and the time that its graphs have spent on tuning."""
+    """One `torch.compile`'s options and pins, and the time that its graphs have spent on tuning."""
 
     def __init__(self, given: Mapping[str, Any] | None) -> None:
         # Held, so that its `id` stays its own.
         self.given, self.options, self.spent = given, Options.checked(dict(given or {})), 0.0
+        self.pinned: Pinned | None = None
+        self._database_answers = True
+
+    def read_pins(self, backend: Callable[[], Backend]) -> None:
+        """Before each graph: a caller may pass the same options again, long after."""
+        if path := self.options.pins:
+            lock = read_lock(path)
+            self._database_answers = self._database_answers and check_standing(lock, path, backend)
+            self.pinned = Pinned(lock.results, path)
 
     @property
     def seconds_left(self) -> float | None:

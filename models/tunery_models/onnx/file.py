@@ -4,7 +4,8 @@ import importlib
 import itertools
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,19 +42,44 @@ def load_onnx(path: Path, shapes: Shapes, inputs: Mapping[str, Array] | None = N
     A dimension with several sizes stays symbolic.
     The caller's `inputs` give their own shapes, and the values of any that decide a shape or an axis.
     """
+    model, inputs = _read(path), inputs or {}
+    from tunery_models.onnx.source import OnnxSource
+
+    return OnnxSource.of(model, *_input_shapes(model, shapes, inputs), inputs)
+
+
+@dataclass(frozen=True)
+class Outline:
+    # Of its inputs and their dimensions: those that a shape may give sizes for.
+    names: frozenset[str]
+    weight_files: list[Path]
+
+
+def outline_of(path: Path) -> Outline:
+    model = _without_weight_files(path)
+    dimensions = (dim.dim_param for given in model.graph.input for dim in given.type.tensor_type.shape.dim)
+    names = frozenset({*(given.name for given in model.graph.input), *dimensions})
+    return Outline(names, [path.parent / location for location in sorted(set(_locations(model)))])
+
+
+def _locations(message: Any) -> Iterator[str]:
+    """A tensor may lie anywhere: in an attribute, a subgraph or a function."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        yield from (entry.value for entry in message.external_data if entry.key == "location")
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from _locations(part)
+
+
+def _without_weight_files(path: Path) -> Any:
     try:
         for package in ("onnx", "onnxruntime"):
             importlib.import_module(package)
     except ImportError:
         raise BadInput("reading ONNX needs the onnx extra: pip install 'tunery[onnx]'") from None
-    from tunery_models.onnx.source import OnnxSource
-
-    model, inputs = _read(path), inputs or {}
-    return OnnxSource.of(model, *_input_shapes(model, shapes, inputs), inputs)
-
-
-def _read(path: Path) -> Any:
-    import onnx.inliner
+    import onnx
 
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
@@ -64,6 +90,13 @@ def _read(path: Path) -> Any:
     # The list of operator sets comes last in the file.
     if not model.graph.output or not model.opset_import:
         raise BadInput("it is not an ONNX model, or it is cut short")
+    return model
+
+
+def _read(path: Path) -> Any:
+    model = _without_weight_files(path)
+    import onnx.inliner
+
     try:
         onnx.load_external_data_for_model(model, str(path.parent))
     except (OSError, ValueError, onnx.checker.ValidationError) as error:

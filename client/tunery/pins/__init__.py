@@ -1,0 +1,1 @@
+"""Results in a text file, from which a build is answered in the place of the database."""
