@@ -37,7 +37,7 @@ def with_schedules(mod: Module, results: Mapping[Kernel, Result], default: Json 
     for kernel, result in sorted(results.items(), key=lambda pair: tuple(pair[1].shape.values())):
         by_function.setdefault(kernel.functions, {})[result.id] = result
     for functions, found in by_function.items():
-        if not (names := present.intersection(functions)):
+        if not (names := sorted(present.intersection(functions))):
             continue
         only = _finished(*found.values()) if len(found) == 1 else None
         for name in names:

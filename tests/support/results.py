@@ -40,5 +40,9 @@ def result_for(script, hint=None, device=CPU, **shape):
     )
 
 
+def files_in(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
 def loaded(loader):
     return runpy.run_path(str(loader))["kernel"]

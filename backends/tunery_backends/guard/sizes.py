@@ -61,7 +61,8 @@ class Sizes:
 
     def nothing_to_do(self) -> Expr:
         """Is every store inside an empty loop? A schedule may then have no grid to launch."""
-        nests = {access.loops for access in accesses(self._func.body) if access.value is not None}
+        # A set's order would follow addresses, and so would the library's bytes.
+        nests = dict.fromkeys(a.loops for a in accesses(self._func.body) if a.value is not None)
         return all_in_turn([self.any_zero([loop.extent for loop in nest]) for nest in nests])
 
     def divisors_not_zero(self) -> list[Stmt]:
