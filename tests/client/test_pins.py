@@ -228,13 +228,14 @@ def test_a_build_has_the_bytes_that_saving_has_and_makes_no_database(results, tm
     np.testing.assert_array_equal(out, x * 2)
 
 
-def test_the_checks_of_several_loop_nests_come_in_one_order(tmp_path):
+def test_the_checks_of_several_loop_nests_come_in_one_order(lock):
     sizes = [(te.var(f"m{n}"), te.var(f"n{n}")) for n in range(4)]
     inputs = [te.placeholder(shape, name=f"x{n}") for n, shape in enumerate(sizes)]
     script = te.create_prim_func([*inputs, *map(topi.negative, inputs)]).script()
-    result = made("four", script, **{size.name: 8 for shape in sizes for size in shape})
-    first, *others = (files_in(result.save(tmp_path / str(n)).parent) for n in range(3))
-    assert others == [first, first]
+    tunery.pin(made("four", script, **{size.name: 8 for shape in sizes for size in shape}), lock)
+    built = [tunery.apply_best(lower=False, pins=lock)(tvm.IRModule({"f": parse(script)})) for _ in range(4)]
+    (text,) = {mod.script() for mod in built}
+    assert '"tunery.results": "four"' in text
 
 
 @pytest.mark.thorough

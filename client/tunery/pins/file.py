@@ -62,7 +62,7 @@ def read_lock(path: Path) -> Lock:
     try:
         fields = tomllib.loads(text)
         if (version := fields.pop(_FORMAT, None)) != _VERSION:
-            raise BadInput(f"{path} has the format {version}, and this Tunery reads {_VERSION}; upgrade it")
+            raise BadInput(f"{path} has the format {version!r}, and this Tunery reads {_VERSION}; upgrade it")
         for kind in fields.keys() & Lock.model_fields.keys():
             fields[kind] = [_library_fields(table) for table in fields[kind]]
     except KeyError as error:
