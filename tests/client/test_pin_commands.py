@@ -16,7 +16,7 @@ from tests.support.samples import sample
 from tunery.backend import default_backend
 from tunery.pins.file import read_lock
 from tunery.subjects import subjects_and_models_in
-from tunery_core.wire import TokenRequest, WithdrawRequest
+from tunery_core.upkeep import TokenRequest, WithdrawRequest
 
 
 def two_layers(path, **options):

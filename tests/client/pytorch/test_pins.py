@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import tunery
 from tunery.pytorch.kernels import backend_for_pytorch
-from tunery_core.wire import WithdrawRequest
+from tunery_core.upkeep import WithdrawRequest
 
 
 def test_a_pinned_compile_is_answered_by_its_lock_alone(compiled, reports, tmp_path, monkeypatch):
