@@ -36,6 +36,8 @@ def _compiled_apart(source: str, arch: str) -> bytes:
     builtins = max(library.parent.glob("libnvrtc-builtins.so*"))
     with TemporaryDirectory() as folder:
         program = Path(folder, _PROGRAM.stem)
+        # The linker would set its mode afterwards, which a worker's child may not do.
+        program.touch(0o700)
         # g++ would take it for C++.
         cc.create_executable(str(program), ["-xc", str(_PROGRAM)], ["-fno-builtin", "-rdynamic", "-ldl"])
         Path(folder, nvrtc.TENSOR_MAP_FILE).write_bytes(nvrtc.TENSOR_MAP)
