@@ -16,6 +16,7 @@ from tunery.scripts import script_of, shapes_for
 from tunery_core import limits
 from tunery_core.errors import BadInput, Error, TuningFailed
 from tunery_core.script.functions import Function, functions_of
+from tunery_core.settings import load_settings
 from tunery_core.wire import (
     ExplainRequest,
     Explanation,
@@ -34,9 +35,13 @@ Tuned = Result | ResultSet
 
 
 class Client:
-    """For the server at `url`. Without one: for TUNERY_SERVER, or else the embedded default."""
+    """For the server at `url`. Without one: for TUNERY_SERVER, or else the embedded default.
 
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+    Its jobs go to `project`, or else to TUNERY_PROJECT.
+    """
+
+    def __init__(self, url: str | None = None, token: str | None = None, project: str | None = None) -> None:
+        self._project = project
         if url:
             self._backend = _remote(url, token)
         else:
@@ -62,6 +67,7 @@ class Client:
         pack: bool = False,
         retune: bool = False,
         priority: int = 0,
+        project: str | None = None,
     ) -> Tuned | dict[str, Tuned]:
         """Returns the best verified schedule of a PrimFunc, an IRModule, a script's text or a Path.
 
@@ -79,6 +85,7 @@ class Client:
             "pack": pack,
             "retune": retune,
             "priority": priority,
+            "project": project or self._project,
         }
         functions = functions_of(script_of(func))
         shapes = shapes_for(functions, shape)
@@ -159,6 +166,7 @@ class Client:
         emulate: bool = False,
         retune: bool = False,
         priority: int = 0,
+        project: str | None = None,
         report: Callable[[ModelReport], object] | None = None,
     ) -> Any:
         """Returns a Relax module lowered and fused, with each kernel scheduled. `mod` is not changed.
@@ -173,7 +181,8 @@ class Client:
         """
         from tunery.models import table, tuning
 
-        options = {"trials": trials, "seconds": seconds, "retune": retune, "priority": priority}
+        options: Json = {"trials": trials, "seconds": seconds, "retune": retune, "priority": priority}
+        options["project"] = project or self._project
         asked = JobRequest.checked({"script": "", "target": _plain(target), "emulate": emulate, **options})
         return tuning.tune_module(self._backend, mod, asked, shape, report or table.show_table, inputs)
 
@@ -286,7 +295,7 @@ def _remote(url: str, token: str | None) -> Backend:
     # Imported here, so that the embedded default loads no HTTP client.
     from tunery.remote import Remote
 
-    return Remote(url, token)
+    return Remote(url, token, load_settings().project)
 
 
 def _plain(target: Any) -> Target:

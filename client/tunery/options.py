@@ -50,6 +50,9 @@ Emulate = Annotated[
     bool, typer.Option("--emulate", help="For a GPU that isn't here: checked on the CPU, and never timed.")
 ]
 Pack = Annotated[bool, typer.Option("--pack", help="Allow kernels that want constant operands packed.")]
+Project = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The jobs' project.  [default: TUNERY_PROJECT, or default]")
+]
 Retune = Annotated[bool, typer.Option("--retune", help="Search afresh, whatever is known.")]
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Queue the job, and return.")]
 KeepGoing = Annotated[

@@ -39,6 +39,7 @@ def tune(
     emulate: options.Emulate = False,
     pack: options.Pack = False,
     retune: options.Retune = False,
+    project: options.Project = None,
     no_wait: options.NoWait = False,
     keep_going: options.KeepGoing = False,
     output: options.Output = None,
@@ -46,7 +47,7 @@ def tune(
 ) -> None:
     """Find the best verified schedule of each function."""
     asked: dict[str, Any] = {"target": target, "trials": trials, "seconds": seconds}
-    asked |= {"emulate": emulate, "pack": pack, "retune": retune}
+    asked |= {"emulate": emulate, "pack": pack, "retune": retune, "project": project}
     arrays = arrays_in(inputs)
     if _is_model(files, function):
         from tunery.models.command import tune_onnx
@@ -157,28 +158,31 @@ def look_up_files(
 def _look_up_functions(
     subjects: Sequence[Subject], asked: dict[str, Any], keep_going: bool, output: Path | None, as_json: bool
 ) -> Found:
-    def look_up(request: JobRequest) -> tuple[JobRequest, Result | None]:
-        (result,) = default_backend().lookup(LookupRequest(scripts=[request.script], **request.question()))
-        return request, result
+    def look_up(request: JobRequest) -> tuple[JobRequest, Result | None, str | None]:
+        answer = default_backend().looked_up(LookupRequest(scripts=[request.script], **request.question()))
+        return request, answer.results[0], answer.elsewhere[0]
 
     accepted = _ask_each(subjects, asked, look_up, keep_going)
     if output:
         check_folder(output)
     found = Found(refused=len(accepted) < len(subjects))
     for subject, answers in accepted:
-        for request, result in answers:
+        for request, result, elsewhere in answers:
             name = display.label(subject.label, request.shape or {})
             if result is None:
                 found.failed = True
+                advice = (
+                    f"{elsewhere}. Get one with `tunery stale --retune`, or" if elsewhere else "get one with"
+                )
                 display.err.print(
-                    f"error: {name} has no result for this target and shape; get one with `tunery tune`"
+                    f"error: {name} has no result for this target and shape; {advice} `tunery tune`"
                 )
             elif as_json:
                 print(result.model_dump_json())
             else:
                 display.show_result(name, result)
-        found.failed |= not _saved(subject, [result for _, result in answers], output, as_json)
-        found.functions.append((subject, [result for _, result in answers if result]))
+        found.failed |= not _saved(subject, [result for _, result, _ in answers], output, as_json)
+        found.functions.append((subject, [result for _, result, _ in answers if result]))
     return found
 
 

@@ -5,7 +5,17 @@ from collections.abc import Collection
 
 from tvm import ir, tirx
 
-from tunery_core.ir import call_name, dtype_of, find, loads, rewrite, sequence, statements, substitute
+from tunery_core.ir import (
+    call_name,
+    dtype_of,
+    find,
+    loads,
+    rewrite,
+    scalars,
+    sequence,
+    statements,
+    substitute,
+)
 from tunery_core.nodes import Expr, PrimFunc, Stmt, Var
 
 _MOST_COPIED_NODES = 1024
@@ -39,7 +49,8 @@ def with_scaled_ranges_held(func: PrimFunc, scope: str = "local") -> PrimFunc:
 
     Ranges come from indices and from choices. It works them out for the names that read no memory.
     """
-    ranged: dict[Var, bool] = {}
+    shapes = [list(param.shape) for param in func.params if tirx.is_buffer_var(param)]
+    ranged = dict.fromkeys([*func.params, *scalars(shapes)], False)
 
     def has_range(node: Expr) -> bool:
         if isinstance(node, ir.Var):

@@ -9,7 +9,7 @@ from tunery_core.wire import Json
 # Unlike any other withdrawal it bans no script, since the same one may now be compiled rightly.
 OUTDATED = "withdrawn, since the checks that it passed could miss a fault in its arithmetic; tune it again"
 
-_BUFFER = r'(\w+)(?::| =) T\.\w*[bB]uffer\(.*?"(\w+)"\)'
+_BUFFER = r'\b(\w+)(?::| =) T\.\w*[bB]uffer\(.*?"(\w+)"\)'
 _INACCURATE_ON_A_CPU = r'T\.(tanh|atanh|exp10)\(|T\.Cast\("bfloat16"'
 _IN_THE_SCRIPTS_ORDER = ("cpu_general", "cuda_general")
 _TILED = ("cpu_panels", "cpu_planes")

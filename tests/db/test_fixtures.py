@@ -19,9 +19,10 @@ from tunery_api.app import create_app
 from tunery_api.service import Service
 from tunery_core.queue import LocalDelivery
 from tunery_core.versions import tvm_version
-from tunery_db import jobs, results, tokens
+from tunery_db import care, deletion, jobs, results, shapes, tokens
 from tunery_db.database import Database
 from tunery_db.ledger import Ledger, order_of
+from tunery_db.names import list_workloads
 from tunery_db.records import Caller
 from tunery_db.tables import metadata
 
@@ -108,6 +109,19 @@ def test_its_token_finds_the_best_of_the_same_script(db, notes, job):
     expected = best.model_dump(mode="json") if best.tvm_version == tvm_version() else None
     assert (live.status_code, live.json()["results"]) == (200, [expected])
     assert (revoked.status_code, revoked.json()["detail"]) == (401, "the token was revoked")
+
+
+def test_all_of_it_is_in_the_default_project_and_can_be_found_stale_withdrawn_and_deleted(db, notes, job):
+    caller = tokens.callers(db)[tokens.digest_of(notes["secrets"]["live"])]
+    default = frozenset(["default"])
+    assert caller.projects == (None if caller.role == "admin" else default)
+    assert {one.project for one in job.values()} == default
+    assert list_workloads(db, None, 99, None, default) == list_workloads(db, None, 99, None)
+    tuned = job["tuned"]
+    stale = shapes.list_stale(db, shapes.Edition(tuned.device, "99", 1, {}), default, 99, None).items
+    assert (tuned.workload, tuned.shape, "tvm") in [(one.workload, one.shape, one.why) for one in stale]
+    care.withdraw(db, tuned.best.id, caller, "no", lambda order: order)
+    assert deletion.delete(db, tuned.workload, None, "root").results > 0
 
 
 def test_an_admin_token_that_it_had_replaced_stops_working(dump, database_url):

@@ -73,7 +73,9 @@ def best_onnx(
     if missing := sum(kernel.lacking > 0 for kernel in report.kernels):
         display.err.print(
             f"error: {file} has no result for {missing} of its kernels at this target and shape; "
-            "get them with `tunery tune`" + ". Nothing is written" * bool(output)
+            "get them with `tunery tune`, or after an upgrade with `tunery stale --retune`"
+            + ". Nothing is written"
+            * bool(output)
         )
     elif output:
         _save(tuned, output, model.name, as_json)

@@ -45,7 +45,7 @@ def find(kernels: Sequence[Kernel], request: Request, device: Any) -> Found:
     if kernels:
         question = Question(target=options.target or _target(backend, device), emulate=options.emulate)
         if options.tune and not isinstance(backend, Pinned):
-            limits = {"trials": options.trials, "seconds": request.seconds_left}
+            limits = {"trials": options.trials, "seconds": request.seconds_left, "project": options.project}
             asked = JobRequest(
                 script="", **question.question(), **limits, retune=options.retune, priority=options.priority
             )

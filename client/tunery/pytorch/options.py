@@ -11,7 +11,7 @@ from tunery.pins.file import read_lock
 from tunery.pins.pinned import Pinned
 from tunery.pins.withdrawals import check_standing
 from tunery_core import limits
-from tunery_core.wire import Input, Target
+from tunery_core.wire import Input, Project, Target
 
 
 class Options(Input):
@@ -24,6 +24,7 @@ class Options(Input):
     pins: Path | None = None
     retune: bool = False
     priority: int = Field(default=0, ge=-100, le=100)
+    project: Project | None = None
     # By default, the device that the tensors are on.
     target: Target | None = None
     emulate: bool = False
