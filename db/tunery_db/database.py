@@ -72,7 +72,7 @@ class Database:
 
     def __init__(self, url: str, connections: int = 10, create: bool = True) -> None:
         parsed = _parsed(url)
-        self._compiled: dict[sa.Select[Any], tuple[str, Any]] = {}
+        self._compiled: dict[sa.Executable, tuple[str, Any]] = {}
         # The query may hold a password too.
         shown = {key: parsed.query[key] for key in ("host", "port") if key in parsed.query}
         self._shown = parsed.set(query=shown).render_as_string(hide_password=True)
@@ -106,7 +106,7 @@ class Database:
             with contextlib.suppress(Unavailable):
                 self._outside_a_transaction("PRAGMA wal_checkpoint(TRUNCATE)")
 
-    def fetch(self, statement: sa.Select[Any], **values: Any) -> list[Any]:
+    def fetch(self, statement: "sa.Select[*tuple[Any, ...]]", **values: Any) -> list[Any]:
         """For a statement that is made once and run for every request. It skips most of SQLAlchemy's work."""
         if self.engine.name != "postgresql":
             with self.read() as connection:
@@ -117,7 +117,8 @@ class Database:
         (text, row), dbapi = self._compiled[statement], self.engine.dialect.loaded_dbapi
         try:
             with self._errors(), contextlib.closing(self.engine.raw_connection()) as pooled:
-                return list(map(row._make, pooled.cursor().execute(text, values).fetchall()))
+                cursor: Any = pooled.cursor()
+                return list(map(row._make, cursor.execute(text, values, prepare=True).fetchall()))
         except dbapi.OperationalError as error:
             raise self._unavailable(error) from None
 

@@ -1,6 +1,8 @@
 """How each kind of database is connected to, and how its transactions begin."""
 
+import select
 import sqlite3
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +21,28 @@ def postgresql_engine(url: sa.URL, connections: int) -> sa.Engine:
         url.set(drivername="postgresql+psycopg"),
         pool_size=connections,
         max_overflow=0,
-        pool_pre_ping=True,
         connect_args={
             # A read is then one round trip.
             "autocommit": True,
-            # A prepared statement belongs to a session, and a pooler may give each transaction another.
             "prepare_threshold": None,
             **{k: v for k, v in patience.items() if k not in url.query},
         },
     )
+
+    @sa.event.listens_for(engine, "connect")
+    def allow_prepared_statements(connection: Any, _: Any) -> None:
+        # One belongs to a session, and a pooler may give each transaction another. It makes up the id too.
+        if connection.execute("SELECT pg_backend_pid()").fetchone()[0] == connection.info.backend_pid:
+            # Only where a statement asks for it.
+            connection.prepare_threshold = sys.maxsize
+
+    @sa.event.listens_for(engine, "checkout")
+    def replace_if_closed(connection: Any, *_: Any) -> None:
+        # A server says nothing to an idle connection but that it is closed. A ping would cost a round trip.
+        waiting = select.poll()
+        waiting.register(connection.fileno(), select.POLLIN)
+        if waiting.poll(0):
+            raise sa.exc.DisconnectionError
 
     @sa.event.listens_for(engine, "begin")
     def begin(connection: sa.Connection) -> None:

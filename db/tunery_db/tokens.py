@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import json
 import secrets
 from typing import Any
 
@@ -10,7 +9,7 @@ import sqlalchemy as sa
 
 from tunery_core.errors import BadInput, Denied, NotFound
 from tunery_core.upkeep import Token, TokenRequest
-from tunery_core.wire import Page, Role
+from tunery_core.wire import Page
 from tunery_db import audit
 from tunery_db.database import Database, Now
 from tunery_db.paging import page
@@ -20,11 +19,19 @@ from tunery_db.tables import sessions, tokens
 SESSION_SECONDS = 30 * 24 * 3600
 _SHORTEST = 32
 _CONFIGURED = "TUNERY_ADMIN_TOKEN"
+_EXPIRED = (tokens.c.expires_at <= Now()).label("expired")
 _ALL = sa.select(
     *tokens.c["digest", "revoked_at"],
-    (tokens.c.expires_at <= Now()).label("expired"),
+    _EXPIRED,
     *tokens.c["name", "role", "id"],
-    sa.cast(tokens.c.projects, sa.Text).label("projects"),
+    tokens.c.projects,
+)
+# A token is only ever made, revoked or left to expire, so these change whenever what it may do does.
+_TALLY = sa.select(
+    sa.func.count().label("made"),
+    sa.func.max(tokens.c.created_at).label("latest"),
+    sa.func.count(tokens.c.revoked_at).label("revoked"),
+    sa.func.count().filter(_EXPIRED).label("expired"),
 )
 
 
@@ -81,15 +88,18 @@ def adopt_admin(db: Database, secret: str) -> bool:
 
 
 def callers(db: Database) -> Callers:
-    rows = db.fetch(_ALL)
-    found = Callers((row[0], None if row.revoked_at or row.expired else _caller(*row[3:])) for row in rows)
+    return _callers_at(db, tuple(db.fetch(_TALLY)[0]))
+
+
+@functools.lru_cache(1)
+def _callers_at(db: Database, tally: tuple[Any, ...]) -> Callers:
+    with db.read() as connection:
+        rows = connection.execute(_ALL).all()
+    found = Callers((row.digest, None) for row in rows)
+    for row in (row for row in rows if not (row.revoked_at or row.expired)):
+        found[row.digest] = Caller(row.name, row.role, projects_of(row.projects), row.id)
     found.expired = frozenset(row.digest for row in rows if row.expired and not row.revoked_at)
     return found
-
-
-@functools.lru_cache(4096)
-def _caller(name: str, role: Role, id: str, projects: str) -> Caller:
-    return Caller(name, role, projects_of(json.loads(projects)), id)
 
 
 def mark_used(db: Database, token: str) -> None:
@@ -109,7 +119,7 @@ def revoke(db: Database, id_or_name: str, by: Caller = LOCAL) -> list[Token]:
     """One token, or all of a user's. An admin who came with a token must leave one that can do as much."""
     with db.write() as connection:
         # All of them, so that two admins can't revoke each other at once.
-        every = sa.select(tokens, _ALL.selected_columns.expired).order_by(tokens.c.id)
+        every = sa.select(tokens, _EXPIRED).order_by(tokens.c.id)
         rows = connection.execute(every.with_for_update(key_share=True)).all()
         named = {row.id for row in rows if id_or_name in (row.id, row.name) and _is_theirs(row, by)}
         if not named:

@@ -6,7 +6,7 @@ from pydantic_core import to_json
 
 from tunery_api.bodies import query_options
 from tunery_api.openapi import documented_body, documented_query
-from tunery_api.routes.parameters import InProjects, Limit, Reader, Tunery, exact_router, handle
+from tunery_api.routes.parameters import InProjects, Limit, Reader, Tunery, check_query, exact_router, handle
 from tunery_core import limits
 from tunery_core.wire import (
     BestRequest,
@@ -24,11 +24,11 @@ from tunery_core.wire import (
 from tunery_db import names
 
 router = exact_router()
+# These read their own parameters and write their own replies: FastAPI's way costs as much as the query.
 busiest = APIRouter(prefix="/v1")
 _KEY = {"name": "key", "in": "path", "required": True, "schema": {"type": "string"}}
 
 
-# It reads its own parameters: FastAPI's way costs as much as the query.
 @busiest.get(
     "/workloads/{key}/best",
     response_model=Result,
@@ -63,10 +63,13 @@ def get_workload(key: str, service: Tunery, caller: Reader) -> Workload:
     return names.get_workload(service.db, key, caller.projects)
 
 
-@router.post("/lookup", openapi_extra=documented_body(LookupRequest))
-async def lookup(request: Request, service: Tunery) -> Lookup:
+@busiest.post("/lookup", response_model=Lookup, openapi_extra=documented_body(LookupRequest))
+async def lookup(request: Request) -> Response:
     """The best result for each script, or null. It never tunes."""
-    return await handle(request, LookupRequest, service.looked_up, most_bytes=limits.LOOKUP_REPLY_BYTES)
+    await check_query(request)
+    answer = request.app.state.service.looked_up
+    found = await handle(request, LookupRequest, answer, most_bytes=limits.LOOKUP_REPLY_BYTES)
+    return Response(to_json(found), media_type="application/json")
 
 
 @router.post("/lookup/sizes", openapi_extra=documented_body(SizesRequest))
