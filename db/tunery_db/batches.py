@@ -1,39 +1,20 @@
 """Jobs that were sent together, to be waited for together."""
 
-from collections.abc import Sequence
-
 import sqlalchemy as sa
 
 from tunery_core.errors import NotFound
-from tunery_core.wire import Batch, Job, JobStatus, ListedJob
+from tunery_core.wire import Batch, JobStatus, ListedJob
 from tunery_db.database import Database
 from tunery_db.jobs import read_jobs
 from tunery_db.paging import where_given
-from tunery_db.records import Projects, new_id
+from tunery_db.records import Projects
 from tunery_db.tables import batches
-
-
-def create(db: Database, sent: Sequence[Job]) -> str:
-    id = new_id()
-    rows = [
-        {
-            "id": id,
-            "position": position,
-            "project": job.project,
-            "job": job.id,
-            "naming": [job.name, *job.shape],
-        }
-        for position, job in enumerate(sent)
-    ]
-    with db.write() as connection:
-        connection.execute(batches.insert(), rows)
-    return id
 
 
 def get(db: Database, batch: str, projects: Projects, brief: bool) -> Batch:
     """One that has lost a job to a deletion counts as cancelled."""
     query = sa.select(batches).where(batches.c.id == batch, *where_given(batches, project=projects))
-    with db.read() as connection:
+    with db.snapshot() as connection:
         if not (rows := connection.execute(query.order_by(batches.c.position)).all()):
             raise NotFound(f"there is no batch {batch[:80]}")
         found = read_jobs(connection, {row.job for row in rows if row.job})

@@ -34,10 +34,11 @@ def withdraw(
     """
     with db.write() as connection:
         found = sa.select(results).where(results.c.id == result, is_open_to(by.projects))
+        if seen := connection.execute(found.with_only_columns(results.c.workload)).scalar():
+            lock_results(connection, seen)
         if (row := connection.execute(found).first()) is None:
             raise NotFound(f"there is no result {result[:80]}")
         slot = Slot.of(row)
-        lock_results(connection, slot.workload)
         # What is set aside elsewhere is searched again in the project that found it.
         unlimited = Caller(by.name, by.role)
         twins = sa.select(results).where(results.c.script == row.script, results.c.workload == row.workload)
@@ -88,19 +89,20 @@ def prune(db: Database, older_than_days: float, by: Caller = LOCAL) -> int:
         which = f"the trials of jobs older than {older_than_days:g} days, in {', '.join(listed(by.projects))}"
         audit.record(connection, by.name, "prune", which)
         # A worker builds them again when they are asked for.
-        open_to_them = sa.select(results.c.id).where(
-            results.c.id == libraries.c.result, is_open_to(by.projects)
-        )
-        built = libraries.c.created_at < before, libraries.c.lease_until.is_(None), open_to_them.exists()
-        connection.execute(libraries.delete().where(*built))
+        built = libraries.c.created_at < before, libraries.c.lease_until.is_(None)
+        free = sa.select(libraries.c.digest).where(*built, *where_given(libraries, project=by.projects))
+        free = free.with_for_update(skip_locked=True).correlate(None)
+        connection.execute(libraries.delete().where(libraries.c.digest.in_(free)))
     query = sa.select(jobs.c.id, jobs.c.number, results.c.hint).outerjoin(
         results, results.c.id == jobs.c.result
     )
     query = query.where(*old).order_by(jobs.c.number).limit(_JOBS_AT_ONCE)
+    # It holds many workloads' jobs, so it waits for none. One that is busy is left to the next prune.
+    query = query.with_for_update(of=jobs, skip_locked=True)
     total, last = 0, 0
     while True:
         with db.write() as connection:
-            found = connection.execute(query.where(jobs.c.number > last).with_for_update(of=jobs)).all()
+            found = connection.execute(query.where(jobs.c.number > last)).all()
             for job, _, winner in found:
                 passed = sa.select(trials.c.id).where(trials.c.job == job, trials.c.status == "ok")
                 fastest = passed.order_by(trials.c.latency_ms, trials.c.estimated_ms.nulls_last()).limit(

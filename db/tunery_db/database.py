@@ -96,6 +96,12 @@ class Database:
             yield connection
 
     @contextlib.contextmanager
+    def snapshot(self) -> Iterator[sa.Connection]:
+        """For reads that follow references, so that no deletion comes between them."""
+        with self._errors(), self.engine.execution_options(snapshot=True).begin() as connection:
+            yield connection
+
+    @contextlib.contextmanager
     def write(self) -> Iterator[sa.Connection]:
         """One transaction."""
         with self._errors(), self.engine.execution_options(writes=True).begin() as connection:

@@ -1,12 +1,14 @@
 """Takes a workload out of some projects and, with the last of them, out of the database."""
 
+import time
+
 import sqlalchemy as sa
 
 from tunery_core.errors import NotFound
 from tunery_core.upkeep import Deleted
 from tunery_db import audit, shapes, tables
 from tunery_db.database import Database, erase
-from tunery_db.jobs import end
+from tunery_db.jobs import end_each
 from tunery_db.names import is_seen, names_of
 from tunery_db.paging import where_given
 from tunery_db.records import Projects
@@ -14,6 +16,7 @@ from tunery_db.tables import batches, bests, jobs, libraries, results, trials, w
 
 # Enough for an admin to know it again, and too little to ask for it.
 _KEY_IN_THE_LOG = 8
+_RETRY_SECONDS = 0.01
 
 
 def delete(db: Database, key: str, projects: Projects, by: str) -> Deleted:
@@ -22,15 +25,15 @@ def delete(db: Database, key: str, projects: Projects, by: str) -> Deleted:
     held = sa.select(workloads.c.key).where(workloads.c.key == key, is_seen(workloads.c.key, projects))
     while True:
         # A job is locked before its workload, so those in flight are ended apart.
+        end_each(db, theirs, "cancelled")
         with db.write() as connection:
-            if job := connection.execute(flying.with_for_update()).scalar():
-                end(connection, job, "cancelled")
-                continue
-        with db.write() as connection:
-            if not connection.execute(held.with_for_update(of=workloads)).first():
+            if not connection.execute(held).first():
                 raise NotFound(f"there is no workload {key[:80]}")
-            if not connection.execute(flying).first():
+            # Waiting would hold up a final, whose job a submission that has the workload may be waiting for.
+            is_free = connection.execute(held.with_for_update(of=workloads, skip_locked=True)).first()
+            if is_free and not connection.execute(flying).first():
                 return _erase(connection, key, projects, by)
+        time.sleep(_RETRY_SECONDS)
 
 
 def _erase(connection: sa.Connection, key: str, projects: Projects, by: str) -> Deleted:
@@ -39,17 +42,20 @@ def _erase(connection: sa.Connection, key: str, projects: Projects, by: str) -> 
 
     left = sorted({row.project for row in names_of(connection, [key], projects)})
     own_jobs = sa.select(jobs.c.id).where(rows(jobs))
+    # Before their trials, as a prune takes them.
+    connection.execute(own_jobs.with_for_update())
     connection.execute(batches.update().where(batches.c.job.in_(own_jobs)).values(job=None, naming=None))
     trial_count = erase(connection, trials, trials.c.job.in_(own_jobs))
     job_count = erase(connection, jobs, rows(jobs))
     for table in (tables.summaries, tables.changes, tables.shapes, tables.spellings, tables.names):
         erase(connection, table, rows(table))
     every = sa.select(results.c.id).where(results.c.workload == key)
-    erase(connection, libraries, libraries.c.result.in_(every))
+    erase(connection, libraries, libraries.c.result.in_(every) & libraries.c.project.in_(left))
     if others := names_of(connection, [key], None):
         renamed = {"name": others[0].name, "symbols": others[0].symbols}
         connection.execute(workloads.update().where(workloads.c.key == key).values(renamed))
         private = results.c.owner.is_not(None) & ~sa.exists().where(jobs.c.result == results.c.id)
+        erase(connection, libraries, libraries.c.result.in_(every.where(private)))
         result_count = erase(connection, results, (results.c.workload == key) & private)
         shapes.refresh(connection, [key])
     else:

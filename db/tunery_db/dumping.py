@@ -26,11 +26,17 @@ from tunery_db.database import Database, Now
 from tunery_db.names import names_of
 from tunery_db.paging import page, where_given
 from tunery_db.records import Projects, Slot, sizes_of
-from tunery_db.results import in_slot
+from tunery_db.results import SHARED, in_slot
 from tunery_db.spellings import spellings_of
 from tunery_db.tables import bests, devices, jobs, results, trials, workloads
 
 Model = TypeVar("Model", bound=Input)
+_NO_SEARCH: dict[str, Any] = {
+    **{"kind": "job", "status": "succeeded", "sender": "dump", "rules": {}},
+    **dict.fromkeys(["retune", "given_inputs"], False),
+    **dict.fromkeys(["trials", "trials_total", "priority", "worked"], 0),
+    **dict.fromkeys(["seconds", "hints", "pruned", "searched", "error", "started_at"]),
+}
 
 
 @dataclass(frozen=True)
@@ -42,18 +48,34 @@ class _Scope:
     def jobs(self) -> sa.ColumnElement[bool]:
         """One that was answered from the database adds nothing, unless it brought its project the result."""
         earlier = jobs.alias("earlier")
-        alike = earlier.c.result == jobs.c.result, earlier.c.project == jobs.c.project
-        is_news = ~jobs.c.cached | ~sa.exists().where(*alike, earlier.c.number < jobs.c.number).correlate(
-            jobs
-        )
+        alike = (earlier.c[name] == jobs.c[name] for name in ("result", "project", "pack"))
+        before = earlier.c.number < jobs.c.number, earlier.c.ended_at <= self.began
+        is_news = ~jobs.c.cached | ~sa.exists().where(*alike, *before).correlate(jobs)
         return sa.and_(jobs.c.ended_at <= self.began, is_news, *where_given(jobs, project=self.projects))
+
+    @property
+    def holder(self) -> sa.ColumnElement[Any]:
+        """The number of a job, under whose project and names a result without one of its own is dumped."""
+        query = sa.select(sa.func.min(jobs.c.number)).where(jobs.c.workload == results.c.workload, self.jobs)
+        first = query.where(jobs.c.sizes == results.c.sizes).correlate(results).scalar_subquery()
+        if self.projects is not None:
+            return first
+        return sa.func.coalesce(first, query.correlate(results).scalar_subquery())
+
+    @property
+    def strays(self) -> sa.ColumnElement[bool]:
+        """Results that the dump needs, whose jobs are another project's or were deleted with that."""
+        carried = sa.exists().where(jobs.c.result == results.c.id, self.jobs).correlate(results)
+        is_best = sa.exists().where(bests.c.workload == results.c.workload, bests.c.result == results.c.id)
+        needed = sa.true() if self.projects is None else is_best | results.c.withdrawn.is_not(None)
+        return sa.and_(SHARED, results.c.created_at <= self.began, ~carried, needed, self.holder.is_not(None))
 
 
 def dump_page(db: Database, cursor: str | None, projects: Projects = None) -> Page[Entry]:
-    with db.read() as connection:
+    with db.snapshot() as connection:
         if cursor is None:
             section, began, after = 0, float(connection.execute(sa.select(Now())).scalar_one()), None
-        elif parts := re.fullmatch(r"([0-3]):(\d{1,12}\.\d+):(.*)", cursor):
+        elif parts := re.fullmatch(r"([0-4]):(\d{1,12}\.\d+):(.*)", cursor):
             section, began, after = int(parts[1]), float(parts[2]), parts[3] or None
         else:
             raise BadInput("cursor: pass the `next` of the page before, as it was returned")
@@ -68,6 +90,7 @@ def _devices(connection: sa.Connection, scope: _Scope, after: str | None) -> Pag
         return DeviceEntry(kind="device", device=row.description)
 
     used = sa.exists().where(jobs.c.device == devices.c.name, scope.jobs)
+    used |= sa.exists().where(results.c.device == devices.c.name, scope.strays)
     return page(connection, sa.select(devices).where(used), devices.c.name, entry, 1000, after)
 
 
@@ -105,10 +128,24 @@ def _jobs(connection: sa.Connection, scope: _Scope, after: str | None) -> Page[A
     return page(connection, sa.select(jobs).where(scope.jobs), jobs.c.number, entry, 200, after)
 
 
+def _strays(connection: sa.Connection, scope: _Scope, after: str | None) -> Page[Any]:
+    def entry(row: Any) -> JobEntry:
+        holder = connection.execute(sa.select(jobs).where(jobs.c.number == row.holder)).one()
+        own = {name: getattr(row, name) for name in ("id", "device", "tvm_version", "pack", "rules_version")}
+        own |= {"sizes": sizes_of(row.sizes), "result": _result(connection, row.id, scope)}
+        own |= dict.fromkeys(["created_at", "ended_at"], row.created_at)
+        return _entry(JobEntry, holder, **_NO_SEARCH, **own)
+
+    columns = results.c["id", "sizes", "device", "tvm_version", "pack", "rules_version", "created_at"]
+    query = sa.select(*columns, scope.holder.label("holder")).where(scope.strays)
+    return page(connection, query, results.c.id, entry, 200, after)
+
+
 def _result(connection: sa.Connection, result: str, scope: _Scope) -> StoredResult:
     row = connection.execute(sa.select(results).where(results.c.id == result)).one()
-    # Where the best is too new for this dump, or another project's, all the others stand for its place.
-    holds = (bests.c.result == result) | ~sa.exists().where(jobs.c.result == bests.c.result, scope.jobs)
+    # Where the best is too new for this dump, all the others stand for its place.
+    too_new = sa.exists().where(results.c.id == bests.c.result, results.c.created_at > scope.began)
+    holds = (bests.c.result == result) | too_new
     places = connection.execute(sa.select(bests.c.pack).where(in_slot(bests, Slot.of(row)), holds)).scalars()
     best = sorted(
         pack
@@ -138,5 +175,6 @@ _SECTIONS: list[Callable[[sa.Connection, _Scope, str | None], Page[Any]]] = [
     _devices,
     _workloads,
     _jobs,
+    _strays,
     _trials,
 ]

@@ -49,6 +49,8 @@ def postgresql_engine(url: sa.URL, connections: int) -> sa.Engine:
         if connection.get_execution_options().get("writes"):
             # A process that freezes in a transaction loses its locks.
             connection.exec_driver_sql("BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'")
+        elif connection.get_execution_options().get("snapshot"):
+            connection.exec_driver_sql("BEGIN ISOLATION LEVEL REPEATABLE READ")
 
     return engine
 

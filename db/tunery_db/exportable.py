@@ -49,7 +49,7 @@ def list_exportable(
         )
 
     query = sa.select(workloads).where(sa.exists().where(bests.c.workload == workloads.c.key, *own))
-    with db.read() as connection:
+    with db.snapshot() as connection:
         return page(
             connection,
             query.where(is_seen(workloads.c.key, projects)),

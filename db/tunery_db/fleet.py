@@ -145,6 +145,11 @@ def with_costs(db: Database, device: Device) -> Device:
         return device.model_copy(update={"costs": (_description(connection, device.name) or {}).get("costs")})
 
 
+def is_retired(db: Database, device: str) -> bool:
+    with db.read() as connection:
+        return bool(connection.execute(sa.select(devices.c.retired).where(devices.c.name == device)).scalar())
+
+
 def known_devices(db: Database) -> Sequence[Device]:
     return roster(db).known
 

@@ -7,8 +7,8 @@ from tunery_core.upkeep import DeviceRequest, ListedDevice
 from tunery_db import audit
 from tunery_db.database import Database
 from tunery_db.fleet import listed_device
-from tunery_db.jobs import end
-from tunery_db.tables import devices, jobs, workers
+from tunery_db.jobs import fail_on_retired
+from tunery_db.tables import devices, workers
 
 
 def set_device(db: Database, name: str, request: DeviceRequest, by: str) -> ListedDevice:
@@ -31,16 +31,8 @@ def set_device(db: Database, name: str, request: DeviceRequest, by: str) -> List
             "retired" if device.retired else f"the default for {device.kind}" if device.default else "in use"
         )
         audit.record(connection, by, "device", f"{name} is {said}")
-    flying = jobs.c.device == name, jobs.c.in_flight.is_not(None), jobs.c.leader.is_(None)
-    while device.retired:
-        with db.write() as connection:
-            if not (
-                job := connection.execute(
-                    sa.select(jobs.c.id).where(*flying).limit(1).with_for_update()
-                ).scalar()
-            ):
-                break
-            end(connection, job, "failed", error=f"its device {name} was retired")
+    if device.retired:
+        fail_on_retired(db, name)
     return device
 
 

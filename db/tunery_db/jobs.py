@@ -1,8 +1,9 @@
 """Jobs as their callers see them: submit, look at, cancel."""
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -12,13 +13,13 @@ from tunery_core.devices import EMULATED
 from tunery_core.errors import Denied, NotFound
 from tunery_core.wire import Job, JobStatus, ListedJob, Page
 from tunery_db.database import Database, Now, erase
-from tunery_db.fleet import add_device, why_stalled
+from tunery_db.fleet import add_device, is_retired, why_stalled
 from tunery_db.names import add_name, hold_workload, lock_results
 from tunery_db.paging import page, where_given
 from tunery_db.records import LOCAL, Caller, Order, Projects, Slot, TaskKind, digest, moment, new_id
 from tunery_db.results import WHY_UNSERVED, read_result
 from tunery_db.shapes import refresh
-from tunery_db.tables import bests, calls, inputs, jobs, results, shapes, tasks, trials
+from tunery_db.tables import batches, bests, calls, inputs, jobs, results, shapes, tasks, trials
 
 _FROM_THE_DATABASE = {"cached": True, "trials_total": 0}
 _of_job = trials.c.job == jobs.c.id
@@ -30,16 +31,27 @@ _JOBS = sa.select(
 )
 
 
-def submit(db: Database, order: Order, arrays: bytes | None = None) -> Job:
+def submit(
+    db: Database, order: Order, arrays: bytes | None = None, in_batch: tuple[str, int] | None = None
+) -> Job:
     """Answers from the database, joins the same request in flight, or queues a new job.
 
     `arrays` are for an order with `given_inputs`, which joins only its sender's job for the very same.
+    `in_batch` is a batch's id, and the job's position in it.
     """
     with db.write() as connection:
         job = _place(db, connection, order, arrays)
         if arrays is not None:
             connection.execute(db.insert(inputs).values(job=job.id, arrays=arrays).on_conflict_do_nothing())
-        return job
+        if in_batch:
+            row = {"job": job.id, "project": job.project, "naming": [job.name, *job.shape]}
+            connection.execute(batches.insert().values(id=in_batch[0], position=in_batch[1], **row))
+    # Only now, so that a retirement either finds the job or is seen here.
+    if not job.ended and is_retired(db, job.device):
+        fail_on_retired(db, job.device)
+        with contextlib.suppress(NotFound):
+            return get(db, job.id)
+    return job
 
 
 def inputs_of(db: Database, job: str) -> bytes | None:
@@ -130,7 +142,7 @@ def list_jobs(
         return _job(connection, row).brief() if brief else _job(connection, row)
 
     query = _JOBS.where(*where_given(jobs, since, **filters))
-    with db.read() as connection:
+    with db.snapshot() as connection:
         return page(connection, query, jobs.c.number, shown, limit, cursor, True)
 
 
@@ -196,6 +208,23 @@ def end(connection: sa.Connection, job: str, status: JobStatus, **columns: Any) 
         end(
             connection, follower.id, status, **columns | (_FROM_THE_DATABASE if status == "succeeded" else {})
         )
+
+
+def end_each(
+    db: Database, which: Sequence[sa.ColumnElement[bool]], status: JobStatus, **columns: Any
+) -> None:
+    """Each in a transaction of its own: a locking query would keep those too that end while it waits."""
+    flying = sa.select(jobs.c.id).where(*which, jobs.c.in_flight.is_not(None))
+    with db.read() as connection:
+        found = connection.execute(flying.order_by(jobs.c.number.desc())).scalars().all()
+    for job in found:
+        with db.write() as connection:
+            if connection.execute(flying.where(jobs.c.id == job).with_for_update()).first():
+                end(connection, job, status, **columns)
+
+
+def fail_on_retired(db: Database, device: str) -> None:
+    end_each(db, [jobs.c.device == device], "failed", error=f"its device {device} was retired")
 
 
 def _load(connection: sa.Connection, payer: str) -> int:

@@ -223,6 +223,9 @@ class Ledger:
                 # Whoever allows packing is as well served by a faster kernel that needs none.
                 for pack in (True,) if winner.packing else (False, True):
                     place = replace(task.order.slot, pack=pack)
+                    if rival and rival.result == result and results.own_best(connection, place):
+                        # It is no newcomer, so the best of this place has been weighed against it.
+                        continue
                     # A loaded best that this final has not met has only its own word for its speed.
                     unmet = results.loaded_best(connection, place) if pack == task.order.pack else None
                     is_met = rival is not None and rival.result == unmet

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from tunery_core.devices import EMULATED
-from tunery_core.errors import Error
-from tunery_core.wire import Frozen, Result
+from tunery_core.errors import Error, NotFound
+from tunery_core.script.functions import functions_of
+from tunery_core.wire import Frozen, Result, Workload
 from tunery_db.database import Database, Now
-from tunery_db.records import digest
+from tunery_db.names import is_seen, lock_results, names_of
+from tunery_db.records import Projects, digest
 from tunery_db.results import read_result
+from tunery_db.spellings import spellings_of
 from tunery_db.tables import libraries, results
 
 # Longer than a worker lets a build take.
@@ -19,6 +22,7 @@ _LEASE_SECONDS = 180
 class Naming(Frozen):
     """What a project calls the function, its parameters and its symbols. The files use these."""
 
+    project: str
     name: str
     parameters: tuple[str, ...]
     symbols: tuple[str, ...]
@@ -43,17 +47,32 @@ def fetch(db: Database, result: str, naming: Naming) -> bytes | None:
     return row.archive if row else None
 
 
+def naming_of(db: Database, workload: Workload, projects: Projects) -> Naming:
+    """By the first of the projects that gave it this name."""
+    with db.read() as connection:
+        for own in names_of(connection, [workload.key], projects):
+            if own.name == workload.name:
+                written = spellings_of(connection, workload.key, frozenset([own.project]))
+                break
+        else:
+            raise NotFound(f"there is no workload {workload.key}")
+    found = (f.parameters for script in written for f in functions_of(script) if f.name == own.name)
+    return Naming(project=own.project, name=own.name, parameters=next(found, ()), symbols=own.symbols)
+
+
 def ask_for(db: Database, result: str, naming: Naming) -> bool:
     """Returns whether nobody had."""
-    row = {
-        "digest": _digest(result, naming),
-        "result": result,
-        "naming": naming.model_dump(),
-        "lease_until": 0,
-    }
-    insert = db.insert(libraries).values(**row, created_at=Now()).on_conflict_do_nothing()
+    row = {"digest": _digest(result, naming), "result": result, "project": naming.project}
+    insert = db.insert(libraries).values(**row, naming=naming.model_dump(), lease_until=0, created_at=Now())
+    theirs = results.c.id == result, is_seen(results.c.workload, frozenset([naming.project]))
+    workload = sa.select(results.c.workload).where(*theirs)
     with db.write() as connection:
-        return connection.execute(insert.returning(libraries.c.digest)).first() is not None
+        if key := connection.execute(workload).scalar():
+            lock_results(connection, key)
+        if not connection.execute(workload).first():
+            raise NotFound(f"result {result} has been deleted")
+        added = insert.on_conflict_do_nothing().returning(libraries.c.digest)
+        return connection.execute(added).first() is not None
 
 
 def claim(db: Database, device: str, emulates: bool, tvm_version: str) -> Wanted | None:

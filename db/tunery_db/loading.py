@@ -23,7 +23,7 @@ from tunery_db.fleet import add_device
 from tunery_db.names import add_name, hold_workload, lock_results
 from tunery_db.outdated import OUTDATED, is_outdated
 from tunery_db.records import LOCAL, Slot, digest
-from tunery_db.results import SERVED, fastest_of, in_slot, promote
+from tunery_db.results import SERVED, fastest_of, in_slot, own_best, promote
 from tunery_db.tables import bests, devices, jobs, results, trials, workloads
 from tunery_db.withdrawals import find_heir, reopen_searches, set_twins_aside, strike, withdrawn_scripts
 
@@ -90,7 +90,8 @@ def _load_job(db: Database, job: JobEntry) -> Loaded:
                 withdrawals=len(strike(connection, slot, job.result.script, str(job.result.withdrawn))[0])
             )
         # Only a job that is new competes for a best, so an old dump can't undo a later final.
-        if connection.execute(sa.select(jobs.c.id).where(jobs.c.id == job.id)).first():
+        table = results if job.stands_in else jobs
+        if connection.execute(sa.select(table.c.id).where(table.c.id == job.id)).first():
             return loaded
         row = job.model_dump(exclude={"kind", "result"}) | slot.columns()
         connection.execute(jobs.insert().values(**row, payer=job.sender, cached=False, callers=0))
@@ -134,7 +135,7 @@ def _load_result(db: Database, connection: sa.Connection, slot: Slot, job: JobEn
     for place in (replace(slot, pack=pack) for pack in result.best if is_new):
         if not served:
             find_heir(connection, place)
-        elif (own := _own_best(connection, place)) is None:
+        elif (own := own_best(connection, place)) is None:
             promote(db, connection, place, result.id, None, "load")
         elif fastest_of(connection, [own, result.id]) == result.id:
             # The next `tune` then puts it through a final here.
@@ -144,17 +145,14 @@ def _load_result(db: Database, connection: sa.Connection, slot: Slot, job: JobEn
     return Loaded(results=is_new, bests=is_new and connection.execute(won).first() is not None)
 
 
-def _own_best(connection: sa.Connection, slot: Slot) -> str | None:
-    """The best, if it was verified here."""
-    query = sa.select(results.c.id).join(bests, bests.c.result == results.c.id).where(slot.matches(bests))
-    return connection.execute(query.where(~results.c.loaded, results.c.verified_on.is_not(None))).scalar()
-
-
 def _load_trials(db: Database, entries: list[TrialEntry]) -> Loaded:
     rows = [entry.model_dump(exclude={"kind"}) | {"hint_key": digest(entry.hint)} for entry in entries]
     named = {entry.job for entry in entries}
     ended = sa.select(jobs.c.id, jobs.c.pruned).where(jobs.c.id.in_(named), jobs.c.ended_at.is_not(None))
     with db.write() as connection:
+        theirs = workloads.c.key.in_(sa.select(jobs.c.workload).where(jobs.c.id.in_(named)))
+        in_order = sa.select(workloads.c.key).where(theirs).order_by(workloads.c.key)
+        connection.execute(in_order.with_for_update(key_share=True))
         # The lock keeps a prune from coming in between.
         pruned = {
             job.id: job.pruned for job in connection.execute(ended.order_by(jobs.c.number).with_for_update())

@@ -31,7 +31,7 @@ def hold_workload(db: Database, connection: sa.Connection, workload: Workload, c
 
 
 def lock_results(connection: sa.Connection, workload: str) -> None:
-    """Whoever changes a workload's bests takes this first, after any lock on a job."""
+    """Whoever changes a workload's bests or ended jobs takes this first, after any lock on a job."""
     connection.execute(
         sa.select(workloads.c.key).where(workloads.c.key == workload).with_for_update(key_share=True)
     )
@@ -86,7 +86,7 @@ def list_workloads(
     own = where_given(names, project=projects, name=None if name is None else [name])
     query = sa.select(workloads)
     query = query.where(workloads.c.key.in_(sa.select(names.c.workload).where(*own))) if own else query
-    with db.read() as connection:
+    with db.snapshot() as connection:
         return page(
             connection,
             query,

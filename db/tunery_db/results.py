@@ -17,7 +17,7 @@ from tunery_db.names import get_workload, is_seen, names_of
 from tunery_db.outdated import OUTDATED
 from tunery_db.paging import where_given
 from tunery_db.records import Order, Projects, Rival, Slot, Winner, digest, new_id
-from tunery_db.tables import bests, jobs, names, results, workloads
+from tunery_db.tables import bests, jobs, libraries, names, results, workloads
 
 # Made once: building a statement costs more than running it.
 _RESULTS = sa.select(results, workloads.c.script.label("definition")).select_from(results.join(workloads))
@@ -174,6 +174,9 @@ def store_result(connection: sa.Connection, order: Order, winner: Winner) -> str
         connection.execute(results.insert().values(**row, created_at=Now()))
         return row["id"]
     renewed = ["cleared"]
+    if known.loaded:
+        # All but its script was the dump's word.
+        renewed += ["hint", "outputs", "packing", "trace"]
     if (winner.coverage or 0) > (known.coverage or 0) or known.loaded:
         renewed += ["verified_on", "coverage", "why_unchecked", "source"]
     if known.loaded or (known.contended and not winner.contended):
@@ -183,6 +186,7 @@ def store_result(connection: sa.Connection, order: Order, winner: Winner) -> str
     if len(renewed) > 1:
         own = bests.c.workload == order.workload.key, bests.c.result == known.id
         connection.execute(bests.update().where(*own).values(summarized=None))
+        connection.execute(libraries.delete().where(libraries.c.result == known.id))
     return known.id
 
 
@@ -226,6 +230,12 @@ def loaded_best(connection: sa.Connection, slot: Slot) -> str | None:
     """The best, if it has never been verified here."""
     query = sa.select(results.c.id).join(bests, bests.c.result == results.c.id)
     return connection.execute(query.where(slot.matches(bests), results.c.loaded)).scalar()
+
+
+def own_best(connection: sa.Connection, slot: Slot) -> str | None:
+    """The best, if it was verified here."""
+    query = sa.select(results.c.id).join(bests, bests.c.result == results.c.id).where(slot.matches(bests))
+    return connection.execute(query.where(~results.c.loaded, results.c.verified_on.is_not(None))).scalar()
 
 
 def fastest_of(connection: sa.Connection, among: Sequence[str]) -> str | None:

@@ -44,6 +44,13 @@ class _Lack:
 
 def refresh(connection: sa.Connection, keys: Collection[str]) -> None:
     """After a job of these workloads has succeeded, or a best has gone. The caller holds `lock_results`."""
+    # Each project that has a shape gets a summary of its own.
+    if joined := derive(connection, keys):
+        connection.execute(bests.update().where(bests.c.workload.in_(joined)).values(summarized=None))
+
+
+def derive(connection: sa.Connection, keys: Collection[str]) -> set[str]:
+    """Returns the keys of those that have a new row."""
     slot = ("workload", "sizes", "device", "tvm_version")
     query = sa.select(
         *jobs.c[(*slot, "pack", "project", "rules_version")],
@@ -73,9 +80,7 @@ def refresh(connection: sa.Connection, keys: Collection[str]) -> None:
             connection.execute(shapes.update().filter_by(**row).values(held))
     if new:
         connection.execute(shapes.insert(), new)
-        # A project that joins others gets a summary of its own.
-        joined = {row["workload"] for row in new} & {key[0] for key in before}
-        connection.execute(bests.update().where(bests.c.workload.in_(joined)).values(summarized=None))
+    return {row["workload"] for row in new}
 
 
 def _edition(behind: list[Any]) -> Edition:

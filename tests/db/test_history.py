@@ -9,7 +9,7 @@ import pytest
 from tests.support.orders import DEVICE, ORDER, PASSED, ROOT_USER, candidate, finish, ledger, order, winner
 from tunery_core.devices import cpu_device
 from tunery_core.wire import RuleInfo, every_item
-from tunery_db import care, changes, fleet, jobs, results, shapes, upgrades
+from tunery_db import care, changes, fleet, jobs, libraries, results, shapes, tables, upgrades
 from tunery_db.ledger import Ledger
 from tunery_db.records import Rival
 from tunery_db.shapes import Edition
@@ -124,3 +124,29 @@ def test_a_job_moves_on_to_a_later_release_once_only_that_has_workers(db, live, 
         worker.release(task)
         finish(db, tvm=server)
         assert {jobs.get(db, one.id).best.tvm_version for one in (job, follower)} == {server}
+
+
+def test_a_best_that_a_retune_keeps_does_not_unseat_the_packed_one_that_beat_it(db):
+    jobs.submit(db, order())
+    finish(db, latency_ms=2.0)
+    plain, packing = results.best(db, order().slot, "m").id, order(pack=True)
+    jobs.submit(db, packing)
+    # On a slower day.
+    finish(db, latency_ms=2.5, rival=plain, packing={1: "packer"})
+    jobs.submit(db, order(retune=True))
+    finish(db, latency_ms=2.0, rival=plain)
+    assert results.best(db, packing.slot, "m").latency_ms == 2.5
+
+
+def test_a_loaded_result_that_wins_here_keeps_its_id_and_none_of_the_dumps_word(db):
+    job = jobs.submit(db, order())
+    finish(db)
+    found = jobs.get(db, job.id).best
+    with db.write() as connection:
+        connection.execute(tables.results.update().values(loaded=True, outputs=[0], trace=[1], latency_ms=9))
+    naming = libraries.naming_of(db, order().workload, None)
+    libraries.ask_for(db, found.id, naming)
+    libraries.finish(db, libraries.claim(db, found.device, False, "1.0"), b"zip")
+    jobs.submit(db, order(retune=True))
+    finish(db, rival=found.id)
+    assert results.best(db, order().slot, "m") == found and libraries.fetch(db, found.id, naming) is None

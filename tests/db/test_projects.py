@@ -6,12 +6,28 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sa
 
-from tests.support.orders import ORDER, PASSED, candidate, finish, ledger, order
+from tests.support.orders import DEVICE, ORDER, PASSED, ROOT_USER, candidate, finish, ledger, order
+from tunery_core.devices import cpu_device
 from tunery_core.errors import NotFound
+from tunery_core.upkeep import DeviceRequest
 from tunery_core.wire import every_item
-from tunery_db import batches, deletion, dumping, jobs, loading, names, results, tables
+from tunery_db import (
+    batches,
+    care,
+    deletion,
+    dumping,
+    fleet_care,
+    jobs,
+    libraries,
+    loading,
+    names,
+    results,
+    summaries,
+    tables,
+)
 from tunery_db.database import Database
 from tunery_db.records import Caller
+from tunery_db.views import bests
 
 KEY = ORDER.workload.key
 A, B = frozenset("a"), frozenset("b")
@@ -86,13 +102,12 @@ def test_a_dump_holds_its_projects_whole_and_no_other(db, tmp_path, projects):
 
 
 def test_a_deletion_leaves_other_projects_their_result_and_the_last_leaves_nothing(db):
-    first = jobs.submit(db, sent("a"))
+    jobs.submit(db, sent("a"), in_batch=(batch := "batch", 0))
     finish(db)
     kept = jobs.submit(db, sent("b"))
     jobs.submit(db, sent("a", given_inputs=True), b"secret arrays")
     worker = ledger(db)
     worker.add_trial(worker.claim(), candidate(1), PASSED)
-    batch = batches.create(db, [first])
 
     assert dict(deletion.delete(db, KEY, A, "root")) == {"jobs": 2, "trials": 1, "results": 0}
     assert (
@@ -123,3 +138,68 @@ def test_a_deletion_among_submissions_fails_none(db):
             for call in ((jobs.submit, db, sent("ab"[n % 2])), (step, n))
         ]
         assert sum(hasattr(done.result(), "status") for done in work) == 24
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_a_dump_holds_the_best_and_the_withdrawals_that_another_project_found(db, tmp_path, deleted):
+    jobs.submit(db, sent("b"))
+    finish(db, latency_ms=3.0)
+    for ms in (2.0, 1.5):
+        jobs.submit(db, sent("a", retune=True))
+        finish(db, latency_ms=ms)
+    wrong = results.best(db, ORDER.slot, "m").id
+    jobs.cancel(db, care.withdraw(db, wrong, ROOT_USER, "wrong", lambda asked: asked).job.id, ROOT_USER)
+    jobs.submit(db, elsewhere := sent("a", sizes=(6163,), device=(new := cpu_device("New", "avx2", 2))))
+    finish(db, latency_ms=5.0, device=new)
+    if deleted:
+        deletion.delete(db, KEY, A, "root")
+    entries = every_item(lambda cursor: dumping.dump_page(db, cursor, None if deleted else B))
+    assert "of_a" not in repr(entries) and ("sizes=[6163]" in repr(entries)) == deleted
+    assert not any(dict(loading.load(db, entries)).values())
+    with contextlib.closing(Database(f"sqlite:///{tmp_path / 'other.db'}")) as other:
+        loading.load(other, entries)
+        assert results.best(other, ORDER.slot, "m", projects=B) == results.best(db, ORDER.slot, "m")
+        assert list(results.why_unserved(other, [wrong], B).reasons) == [wrong]
+        assert bool(results.best(other, elsewhere.slot, "m", projects=B)) == deleted
+        again = every_item(lambda cursor: dumping.dump_page(other, cursor))
+        assert {e.id for e in again if e.kind == "job"} == {e.id for e in entries if e.kind == "job"}
+
+
+def test_a_deletion_or_a_prune_leaves_another_projects_library(db):
+    jobs.submit(db, sent("a"))
+    finish(db)
+    result = jobs.submit(db, sent("b")).best.id
+    ours, theirs = (libraries.naming_of(db, sent(p).workload, frozenset(p)) for p in "ab")
+    for naming in (ours, theirs):
+        libraries.ask_for(db, result, naming)
+        libraries.finish(db, libraries.claim(db, DEVICE.name, False, "1.0"), b"zip")
+    care.prune(db, 0, Caller("root", "admin", A))
+    assert [libraries.fetch(db, result, naming) for naming in (ours, theirs)] == [None, b"zip"]
+    libraries.ask_for(db, result, ours)
+    deletion.delete(db, KEY, A, "root")
+    assert libraries.fetch(db, result, theirs) == b"zip" and "f_of_a" not in everything(db)
+    with pytest.raises(NotFound):
+        libraries.ask_for(db, result, ours)
+
+
+def test_a_best_is_listed_for_a_project_that_gets_it_after_its_finder_was_deleted(db):
+    def listed():
+        while stale := summaries.next_stale(db):
+            summaries.summarize(db, stale, summaries.Work())
+        return [row.project for row in bests.select(db, bests.Selection(None), 9)]
+
+    jobs.cancel(db, jobs.submit(db, sent("b")).id, ROOT_USER)
+    jobs.submit(db, sent("a"))
+    finish(db)
+    deletion.delete(db, KEY, A, "root")
+    assert listed() == []
+    jobs.submit(db, sent("b", any_best=True))
+    assert listed() == ["b"]
+
+
+def test_a_withdrawal_queues_nothing_for_a_retired_device(db):
+    job = jobs.submit(db, ORDER)
+    finish(db)
+    fleet_care.set_device(db, DEVICE.name, DeviceRequest(retired=True), "root")
+    again = care.withdraw(db, jobs.get(db, job.id).best.id, ROOT_USER, "wrong", lambda asked: asked).job
+    assert (again.status, again.error) == ("failed", f"its device {DEVICE.name} was retired")

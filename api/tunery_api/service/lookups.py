@@ -9,7 +9,6 @@ from tunery_api.service.targets import Targets
 from tunery_backends.targets import NoGpu, listed_device
 from tunery_core.errors import BadInput, NotFound, TooLarge, Unavailable
 from tunery_core.queue import queue_of
-from tunery_core.script.functions import functions_of
 from tunery_core.script.source import prepare
 from tunery_core.shapes import by_position
 from tunery_core.versions import tvm_version
@@ -29,7 +28,7 @@ from tunery_core.wire import (
     TunedSizes,
     Unserved,
 )
-from tunery_db import exportable, fleet, libraries, results, spellings
+from tunery_db import exportable, fleet, libraries, results
 from tunery_db.libraries import Naming
 from tunery_db.names import get_workload
 from tunery_db.records import LOCAL, Caller, Slot
@@ -129,10 +128,7 @@ class Lookups(Targets):
         found, workload = results.get_result(self.db, result, caller.projects, name)
         if found.verified_on is None:
             raise BadInput(f"result {result} is a plan that was never checked, so it has no library")
-        with self.db.read() as connection:
-            written = spellings.spellings_of(connection, workload.key, caller.projects)
-        own = (f.parameters for script in written for f in functions_of(script) if f.name == workload.name)
-        naming = Naming(name=workload.name, parameters=next(own, ()), symbols=workload.symbols)
+        naming = libraries.naming_of(self.db, workload, caller.projects)
         if (archive := libraries.fetch(self.db, result, naming)) is None:
             if not fleet.has_worker(self.db, found.device, found.tvm_version):
                 raise Unavailable(

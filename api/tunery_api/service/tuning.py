@@ -18,13 +18,8 @@ from tunery_core.wire import (
     JobOptions,
     JobRequest,
 )
-from tunery_db import (
-    batches,
-    jobs,
-    ledger,
-    spellings,
-)
-from tunery_db.records import LOCAL, Caller, Order
+from tunery_db import jobs, ledger, spellings
+from tunery_db.records import LOCAL, Caller, Order, new_id
 from tunery_rules import RULES_VERSION
 
 log = logging.getLogger(__name__)
@@ -61,9 +56,14 @@ class Tuning(Targets):
         }:
             raise BadInput(f"shape: no script has the symbolic dimension {min(spare)[:80]}")
         orders = [self._order(reading, request, caller) for reading in readings]
-        sent = list(map(self._place, orders, request.scripts))
-        self._deliver(sent)
-        return batches.create(self.db, sent)
+        batch = new_id()
+        self._deliver(
+            [
+                self._place(order, script, in_batch=(batch, position))
+                for position, (order, script) in enumerate(zip(orders, request.scripts, strict=True))
+            ]
+        )
+        return batch
 
     def reconcile(self) -> None:
         """Delivers whatever is unclaimed or expired. A notice too many is harmless."""
@@ -105,8 +105,10 @@ class Tuning(Targets):
             raise BadInput(why)
         return order
 
-    def _place(self, order: Order, script: str, arrays: bytes | None = None) -> Job:
-        job = jobs.submit(self.db, order, arrays)
+    def _place(
+        self, order: Order, script: str, arrays: bytes | None = None, in_batch: tuple[str, int] | None = None
+    ) -> Job:
+        job = jobs.submit(self.db, order, arrays, in_batch)
         # The job is stored, so the caller must hear of it. Only an export and a library need the spelling.
         with contextlib.suppress(Unavailable):
             if script != order.workload.script:

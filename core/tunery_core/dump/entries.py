@@ -160,6 +160,11 @@ class JobEntry(Input):
         return self
 
     @property
+    def stands_in(self) -> bool:
+        """It only carries a result whose own job is another project's, or was deleted."""
+        return self.result is not None and self.result.id == self.id
+
+    @property
     def schedule(self) -> tuple[object, ...]:
         """What two jobs have in common if they have one result."""
         return self.workload, self.sizes, self.device, self.tvm_version, self.result and self.result.script

@@ -104,6 +104,7 @@ def _create_tables() -> None:
         "libraries",
         ("digest",),
         *_required(sa.Text(), "digest", "result"),
+        _project(),
         *_required(_JSON, "naming"),
         sa.Column("archive", sa.LargeBinary()),
         sa.Column("error", sa.Text()),
@@ -151,5 +152,5 @@ def _fill_names() -> None:
 def _fill_shapes(connection: sa.Connection) -> None:
     page, last = sa.text(f"SELECT key FROM workloads WHERE key > :last ORDER BY key LIMIT {_AT_ONCE}"), ""
     while keys := connection.execute(page, {"last": last}).scalars().all():
-        shapes.refresh(connection, keys)
+        shapes.derive(connection, keys)
         last = keys[-1]
