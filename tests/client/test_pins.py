@@ -17,6 +17,7 @@ from tests.support.samples import CPU, WORKLOADS, buffer, function, sample
 from tunery.pins.file import read_lock
 from tunery_backends.cuda.repeatable import repeatable_cubin
 from tunery_backends.registry import backend_of
+from tunery_core.cuda.nvrtc import compile_source
 from tunery_core.gpus import catalogue_device
 from tunery_core.packing import packs_of
 from tunery_core.script.parse import parse
@@ -103,10 +104,10 @@ def test_a_lock_means_the_same_however_it_was_saved(results, lock, saved):
         ('name = "sums"', 'name = "../sums"', "name: files are named after it"),
         ('name = "sums"', 'name = "Double"', "double is in it 2 times"),
         ("tunery_lock = 1", "tunery_lock = 2", "has the format 2"),
-        (r"(?s)\[\[functions.results.*", "", "double has 0 of its 2 pins"),
+        (r"(?s)\[\[functions.results.*", "[end]", "double had 2 pins, and has 0"),
         (r"(?s)T.sblock.*", "", "is damaged"),
-        (r"(?s)\[\[functions.*", "functions = 3", "is damaged"),
-        (r"(?s)\[\[functions.*", "", "no result"),
+        (r"(?s)\[\[functions.*", "functions = 3\n[end]", "is damaged"),
+        (r"(?s)\[\[functions.*", "[end]", "no result"),
     ],
 )
 def test_a_damaged_lock_is_refused_and_pinning_again_mends_it(results, lock, old, new, cause):
@@ -116,6 +117,14 @@ def test_a_damaged_lock_is_refused_and_pinning_again_mends_it(results, lock, old
         tunery.apply_best("cpu", lower=False, pins=lock)
     tunery.pin(results, lock)
     assert lock.read_text() == whole
+
+
+def test_a_lock_that_is_cut_at_any_line_is_refused(lock):
+    lines = lock.read_text().splitlines(keepends=True)
+    for kept in range(len(lines)):
+        lock.write_text("".join(lines[:kept]))
+        with pytest.raises(tunery.BadInput, match=r"cut short|damaged|no lock file"):
+            read_lock(lock)
 
 
 def test_a_script_is_screened_though_its_checksum_is_right(results, lock, monkeypatch):
@@ -208,6 +217,21 @@ def test_a_database_that_is_down_stops_no_build(lock, monkeypatch, capsys, varia
         tunery.apply_best("cpu", lower=False, pins=lock)(tvm.IRModule({"main": parse(DOUBLE)}))
     notice, outcome = capsys.readouterr().err.splitlines()
     assert "were not checked" in notice and "replaced 1 of 1" in outcome
+
+
+def test_a_home_that_cannot_be_entered_stops_no_build(lock, home, monkeypatch, capsys):
+    """As in a container that runs under another account. Only a long name shuts root out."""
+    monkeypatch.setenv("TUNERY_HOME", str(home.with_name("x" * 300)))
+    tunery.apply_best("cpu", lower=False, pins=lock)
+    assert "were not checked" in capsys.readouterr().err
+
+
+def test_without_a_c_compiler_gpu_code_is_still_made(monkeypatch, caplog):
+    for variable in "PATH", "CC", "CXX":
+        monkeypatch.setenv(variable, "")
+    source = 'extern "C" __global__ void one(float* a) { a[0] = 1; }'
+    assert repeatable_cubin.__wrapped__(source, "sm_80") == compile_source(source, "sm_80").cubin
+    assert "may differ between builds: there is no C compiler" in caplog.text
 
 
 def test_a_build_has_the_bytes_that_saving_has_and_makes_no_database(results, tmp_path, home):

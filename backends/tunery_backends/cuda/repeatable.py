@@ -29,6 +29,8 @@ def repeatable_cubin(source: str, arch: str) -> bytes:
 
 
 def _compiled_apart(source: str, arch: str) -> bytes:
+    if cc.get_cc() is None:
+        raise OSError("there is no C compiler; install g++")
     folders = nvrtc.header_folders()
     from cuda.pathfinder import load_nvidia_dynamic_lib
 

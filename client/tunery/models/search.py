@@ -147,16 +147,20 @@ class _Jobs:
 def look_up(backend: Backend | Pinned, tally: Tally, question: Question) -> None:
     """Puts the stored results into the tally, and makes no job."""
     kernels = [kernel for kernel in tally.kernels if not kernel.problem]
-    absent = "it has no result for this target yet; tuning the model finds one"
-    tally.problems |= dict.fromkeys(kernels, backend.absent if isinstance(backend, Pinned) else absent)
+    absent = "it has no result for this target yet"
+    why = backend.absent if isinstance(backend, Pinned) else f"{absent}; tuning the model finds one"
+    tally.problems |= dict.fromkeys(kernels, why)
     packable = {kernel: kernel.packable for kernel in kernels if kernel.packable}
     for scripts, pack in (packable, True), ({kernel: kernel.script for kernel in kernels}, False):
         # The embedded default remembers what it has read by script and shape, so it is asked as a job asks.
         for shape, some in _by_shape(list(scripts), merge=not backend.works_itself):
             fields = {**dict(question), "pack": pack, "shape": shape, "scripts": [scripts[k] for k in some]}
-            for kernel, result in zip(some, backend.lookup(LookupRequest.checked(fields)), strict=True):
+            found = backend.looked_up(LookupRequest.checked(fields))
+            for kernel, result, elsewhere in zip(some, found.results, found.elsewhere, strict=True):
                 if result:
                     tally.add_if_faster(kernel, result)
+                elif elsewhere:
+                    tally.problems[kernel] = f"{absent}; {elsewhere}"
 
 
 def _by_shape(kernels: Sequence[Kernel], merge: bool) -> list[tuple[dict[str, int], list[Kernel]]]:

@@ -20,6 +20,8 @@ _FORMAT, _VERSION = "tunery_lock", 1
 _HEADER = (
     f"# Written by `tunery pin`. To change it, or to resolve a conflict, pin again.\n{_FORMAT} = {_VERSION}\n"
 )
+# A file that is cut short between two entries is still TOML. A count of them would not survive a merge.
+_END = "end"
 _MOST_BYTES = 1024**3
 # The source is generated from the script, and only an export reads the trace.
 _LEFT_OUT = {"source": "", "trace": None}
@@ -38,7 +40,7 @@ def write_lock(path: Path, fields: Json) -> Lock:
         for library in sorted(getattr(lock, kind), key=lambda library: library.name):
             text += _library_text(kind, library)
     with replacing(path.resolve()) as file:
-        file.write(text.encode())
+        file.write(f"{text}\n[{_END}]\n".encode())
     return lock
 
 
@@ -63,6 +65,8 @@ def read_lock(path: Path) -> Lock:
         fields = tomllib.loads(text)
         if (version := fields.pop(_FORMAT, None)) != _VERSION:
             raise BadInput(f"{path} has the format {version!r}, and this Tunery reads {_VERSION}; upgrade it")
+        if fields.pop(_END, None) != {}:
+            raise BadInput(f"{path} is cut short, or its last line is not [{_END}]; {_REMEDY}")
         for kind in fields.keys() & Lock.model_fields.keys():
             fields[kind] = [_library_fields(table) for table in fields[kind]]
     except KeyError as error:
@@ -107,9 +111,8 @@ def _library_text(kind: str, library: Library) -> str:
 
 def _library_fields(table: Json) -> Json:
     name, results = table["name"], table.get("results", [])
-    # A file that is cut short between two results is still TOML.
     if (count := table.pop("pins")) != len(results):
-        raise ValueError(f"{name} has {len(results)} of its {count} pins")
+        raise ValueError(f"{name} had {count} pins, and has {len(results)}")
     for result in results:
         if result.pop("checksum") != _checksum(result):
             raise ValueError(f"the pin of {name} at result {result.get('id')} has been changed")

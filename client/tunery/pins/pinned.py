@@ -14,7 +14,8 @@ from tunery_core.errors import BadInput
 from tunery_core.gpus import family_of
 from tunery_core.script.read import read
 from tunery_core.script.source import prepare
-from tunery_core.wire import Json, LookupRequest, Question, Result, SizesRequest, TunedSizes
+from tunery_core.versions import tvm_version
+from tunery_core.wire import Json, Lookup, LookupRequest, Question, Result, SizesRequest, TunedSizes
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Pinned:
                 raise BadInput(f"{path} pins both {other.id} and {result.id} for one kernel; pin again")
         self._devices = {r.device: PinnedDevice(r.device, r.target) for r in self._results.values()}
 
-    def lookup(self, request: LookupRequest) -> list[Result | None]:
+    def looked_up(self, request: LookupRequest) -> Lookup:
         device = self.lookup_device(request).name
 
         def pinned(script: str) -> Result | None:
@@ -64,7 +65,8 @@ class Pinned:
             shape = dict(zip(workload.symbols, sizes, strict=True))
             return result and result.model_copy(update={"shape": shape})
 
-        return list(map(pinned, request.scripts))
+        results = list(map(pinned, request.scripts))
+        return Lookup(results=results, elsewhere=[None] * len(results), tvm_version=tvm_version())
 
     def lookup_sizes(self, request: SizesRequest) -> TunedSizes:
         device = self.lookup_device(Question(target=request.target, emulate=request.emulate))

@@ -1,5 +1,6 @@
 """Asks the database, if it is in reach, whether a lock's results still stand."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -30,8 +31,8 @@ def check_standing(lock: Lock, path: Path, backend: Callable[[], Backend]) -> bo
     try:
         replies = within(_SECONDS, ask)
     except Error as error:
-        # Whatever refuses the token or the password is in reach.
-        if isinstance(error, Denied | BadInput) or not getattr(error, "may_pass", True):
+        # Whatever refuses the token or the password is in reach. A home that is shut may hold nothing.
+        if isinstance(error, Denied | BadInput) or (not getattr(error, "may_pass", True) and _has_database()):
             raise type(error)(f"the pins of {path} can't be checked: {error}") from None
         display.err.print(f"tunery: the pins of {path} were not checked for withdrawals: {error}")
         return False
@@ -53,4 +54,4 @@ def check_standing(lock: Lock, path: Path, backend: Callable[[], Backend]) -> bo
 def _has_database() -> bool:
     """One that was named, or the default's file."""
     settings = load_settings()
-    return bool(settings.database_url) or Path(settings.database.removeprefix("sqlite:///")).exists()
+    return bool(settings.database_url) or os.path.exists(settings.database.removeprefix("sqlite:///"))

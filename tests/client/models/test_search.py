@@ -11,7 +11,7 @@ from tunery.models import search
 from tunery.models.table import show_table
 from tunery.models.tally import Tally
 from tunery_core.versions import tvm_version
-from tunery_core.wire import Job, JobRequest, Question, Result
+from tunery_core.wire import Job, JobRequest, Lookup, Question, Result
 from tunery_models.kernels import Kernel
 
 BLANK = dict.fromkeys(["workload", "device", "rule", "script", "source"], "") | {
@@ -29,6 +29,8 @@ BLANK = dict.fromkeys(["workload", "device", "rule", "script", "source"], "") | 
 class Scripted:
     """A latency is a function of the trials so far, times the size. A job takes 2 s, a trial 1 s."""
 
+    elsewhere = None
+
     def __init__(self, works_itself=True, **latencies):
         self.works_itself, self.latencies = works_itself, latencies
         self.searched, self.requests, self.now = Counter(), [], 0
@@ -44,10 +46,11 @@ class Scripted:
             name="", shape=request.shape, status="succeeded", trials_done=new, best=best
         )
 
-    def lookup(self, request):
+    def looked_up(self, request):
         self.requests.append(request)
         shapes = [{"n": request.shape["n"]} if script == "grows" else {} for script in request.scripts]
-        return list(map(self._best, request.scripts, shapes))
+        results = list(map(self._best, request.scripts, shapes))
+        return Lookup.model_construct(results=results, elsewhere=[self.elsewhere] * len(results))
 
     def _best(self, script, shape):
         if not (trials := self.searched[script, *shape.values()]):
@@ -117,6 +120,13 @@ def test_a_lookup_finds_each_points_result(works_itself, requests):
     backend.requests.clear()
     search.look_up(backend, tally := Tally(kernels), Question())
     assert tally.results == tuned.results and len(backend.requests) == requests
+
+
+def test_a_miss_says_where_there_is_a_result():
+    backend = Scripted()
+    backend.elsewhere = "it has one under TVM 0.1"
+    search.look_up(backend, tally := Tally([kernel("plain")]), Question())
+    assert tally.report().misses[0].problem.endswith("; it has one under TVM 0.1")
 
 
 @pytest.mark.parametrize("rivals", [True, False])

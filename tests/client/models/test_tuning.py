@@ -79,8 +79,8 @@ def test_trials_go_where_the_time_goes_and_a_second_run_makes_none(monkeypatch):
     again, second = tuned_with_report(relax.get_pipeline("zero")(mod), trials=5)
     assert second.trials == 0 and tvm_ffi.structural_equal(again, tuned)
 
-    requests, reports, lookup = [], [], default_backend().lookup
-    monkeypatch.setattr(default_backend(), "lookup", lambda asked: requests.append(asked) or lookup(asked))
+    requests, reports, lookup = [], [], default_backend().looked_up
+    monkeypatch.setattr(default_backend(), "looked_up", lambda asked: requests.append(asked) or lookup(asked))
     assert tvm_ffi.structural_equal(tunery.apply_best("cpu")(mod), tuned) and len(requests) == 1
     other = relax_module(
         lambda x, w: op.nn.softmax(op.reshape(op.matmul(x, w), [2048, 8])), x=[64, 256], w=[256, 256]
