@@ -1,5 +1,6 @@
 """The commands for whoever runs a server. Without TUNERY_SERVER they work on the database itself."""
 
+import re
 import socket
 from datetime import datetime
 from typing import Annotated
@@ -7,12 +8,12 @@ from typing import Annotated
 import typer
 
 from tunery import display, upkeep_display
-from tunery.backend import default_backend
+from tunery.backend import Backend, default_backend
 from tunery.exchange import commands as exchange
 from tunery.options import Target
-from tunery.projects import Only
-from tunery_core.errors import NotFound
-from tunery_core.settings import load_settings
+from tunery.projects import in_projects, named_projects
+from tunery.upkeep_display import KEY_SHOWN
+from tunery_core.errors import BadInput, NotFound
 from tunery_core.upkeep import DeviceRequest, FitRequest, PruneRequest, TokenRequest, WithdrawRequest
 from tunery_core.wire import every_item
 
@@ -25,12 +26,22 @@ device = typer.Typer(
 commands.add_typer(device, name="device")
 commands.add_typer(exchange.commands)
 
+_KEY_LENGTH = 64
+
+
+def _date(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        raise BadInput(f"--since takes a date such as 2027-01-31 or 2027-01-31T14:00, not {text!r}") from None
+
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print one line of JSON for each answer.")]
 Since = Annotated[
     datetime | None,
     typer.Option(
         metavar="DATE",
-        parser=datetime.fromisoformat,
+        parser=_date,
         help="Such as 2027-01-31, or with a time; in UTC by default.",
     ),
 ]
@@ -121,9 +132,8 @@ def create(
     days: Annotated[float | None, typer.Option(help="It expires after this many.")] = None,
 ) -> None:
     """Print a new token. It can't be shown again. From the first one on, the server asks for one."""
-    projects = project or list(filter(None, [load_settings().project])) or None
     request = TokenRequest.checked(
-        {"name": name, "role": role, "projects": projects, "expires_in_days": days}
+        {"name": name, "role": role, "projects": named_projects(project), "expires_in_days": days}
     )
     print(default_backend().create_token(request).secret)
 
@@ -158,13 +168,39 @@ def withdraw(
 
 
 @commands.command()
-def delete(key: Annotated[str, typer.Argument(metavar="WORKLOAD_KEY")], project: Only = None) -> None:
+def delete(
+    key: Annotated[
+        str, typer.Argument(metavar="WORKLOAD_KEY", help=f"Or its first {KEY_SHOWN} characters, or more.")
+    ],
+    project: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Only from this one; may be repeated.  [default: TUNERY_PROJECT, or all]"
+        ),
+    ] = None,
+) -> None:
     """Delete a workload, with all that is stored for it."""
-    gone = [
-        display.counted(count, what.removesuffix("s"))
-        for what, count in default_backend().delete(key, project)
-    ]
-    display.out.print(f"workload {key} is deleted, with {', '.join(gone)}")
+    backend = default_backend()
+    projects = named_projects(project) or backend.identity().projects
+    key = key if len(key) >= _KEY_LENGTH else _whole_key(backend, key, projects)
+    gone = [display.counted(count, what.removesuffix("s")) for what, count in backend.delete(key, projects)]
+    display.out.print(f"workload {key} is deleted{in_projects(projects)}, with {', '.join(gone)}")
+
+
+def _whole_key(backend: Backend, start: str, projects: list[str]) -> str:
+    if not re.fullmatch(rf"[0-9a-f]{{{KEY_SHOWN},}}", start):
+        raise BadInput(
+            f"{start!r} is no workload's key, nor {KEY_SHOWN} or more of its first characters; "
+            "`tunery best FILE` prints it"
+        )
+    # Workloads are listed by their keys, and a page begins after its cursor.
+    following = every_item(lambda cursor: backend.workloads(2, cursor or start, projects), 2)
+    keys = [workload.key for workload in following if workload.key.startswith(start)]
+    if not keys:
+        raise NotFound(f"there is no workload {start}{in_projects(projects)}")
+    if len(keys) > 1:
+        raise BadInput(f"several workloads' keys begin with {start}, such as {' and '.join(keys)}")
+    return keys[0]
 
 
 @commands.command()

@@ -49,6 +49,7 @@ from tunery_core.wire import (
     TunedSizes,
     Unserved,
     Worker,
+    Workload,
 )
 
 
@@ -71,6 +72,9 @@ class Backend(Protocol):
     def job(self, job: str) -> Job: ...
 
     def jobs(self, limit: int, projects: Collection[str] | None = None) -> list[ListedJob]: ...
+
+    def jobs_for(self, workload: str) -> list[ListedJob]:
+        """In all of the caller's projects, with brief bests."""
 
     def trials(self, job: str) -> list[Trial]: ...
 
@@ -110,6 +114,10 @@ class Backend(Protocol):
     def identity(self) -> Identity: ...
 
     def audit(self, since: datetime | None, cursor: str | None) -> Page[AuditEntry]: ...
+
+    def workloads(
+        self, limit: int, cursor: str | None, projects: Collection[str] | None
+    ) -> Page[Workload]: ...
 
     def delete(self, key: str, projects: Collection[str] | None = None) -> Deleted: ...
 

@@ -13,7 +13,7 @@ from tunery.admin import AsJson
 from tunery.backend import default_backend
 from tunery.options import Target
 from tunery.pins import commands as pins
-from tunery.projects import Listed, listed_projects
+from tunery.projects import Listed, in_projects, listed_projects
 from tunery_core import limits
 from tunery_core.errors import BadInput, Error
 from tunery_core.settings import load_settings
@@ -62,9 +62,11 @@ def jobs(
         found = backend.job(job)
         name = display.label(found.name, found.shape)
         raise typer.Exit(tuning.report(name, tuning.watch(name, found), as_json))
-    (display.show_lines if as_json else display.show_jobs)(
-        backend.jobs(limit, listed_projects(backend, project))
-    )
+    projects = listed_projects(backend, project)
+    if (latest := backend.jobs(limit, projects)) or as_json:
+        (display.show_lines if as_json else display.show_jobs)(latest)
+    else:
+        display.out.print(f"No jobs yet{in_projects(projects)}. Start one with `tunery tune FILE`.")
 
 
 @app.command()

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import signal
 import socket
+import threading
 import time
 from collections.abc import Iterator
 
@@ -53,8 +54,7 @@ def serve(settings: Settings, host: str, port: int) -> None:
             for devices in filter(
                 None, (*(list(b.cards().values()) for b in BACKENDS.values()), [local_cpu(settings.threads)])
             ):
-                worker = stack.enter_context(_working(service.db, service.delivery, devices))
-                log.info("tuning here, on %s", worker.device.name)
+                stack.enter_context(_working_until_drained(service.db, service.delivery, devices))
         app = create_app(service, closing=lambda: server.should_exit)
         server: uvicorn.Server = uvicorn.Server(
             uvicorn.Config(
@@ -121,6 +121,27 @@ def _working(db: Database, delivery: Delivery, devices: list[Device]) -> Iterato
         worker = Worker(db, delivery, cards[card] if card else devices[0], card=card)
         with contextlib.closing(worker), worker.running():
             yield worker
+
+
+@contextlib.contextmanager
+def _working_until_drained(db: Database, delivery: Delivery, devices: list[Device]) -> Iterator[None]:
+    """A server's own worker. Once drained it leaves, and the server goes on."""
+    own, leaving = contextlib.ExitStack(), threading.Lock()
+    worker = own.enter_context(_working(db, delivery, devices))
+
+    def leave_once_drained() -> None:
+        worker.wait_until_drained()
+        # It is never released: whichever comes first, this or the server's end, stops the worker.
+        if leaving.acquire(blocking=False):
+            own.close()
+            log.info("an admin has drained worker %s; the server has it again after a restart", worker.id)
+
+    (watcher := threading.Thread(target=leave_once_drained, daemon=True)).start()
+    log.info("tuning here, on %s", worker.device.name)
+    try:
+        yield
+    finally:
+        own.close() if leaving.acquire(blocking=False) else watcher.join()
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -28,6 +28,20 @@ if TYPE_CHECKING:
 
 # An imported record's hint holds a whole trace.
 _HINT_CHARACTERS = 300
+# Columns that are short, or that another command is given.
+_KEPT_WHOLE = {
+    "rule",
+    "job",
+    "status",
+    "trials",
+    "best",
+    "id",
+    "worker",
+    "workload",
+    "role",
+    "last used",
+    "ends",
+}
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
@@ -136,9 +150,6 @@ def show_workers(workers: Sequence[Worker]) -> None:
 
 
 def show_jobs(jobs: Sequence[ListedJob]) -> None:
-    if not jobs:
-        out.print("No jobs yet. Start one with `tunery tune FILE`.")
-        return
     table = new_table("job", "status", "sender", "function", "device", "trials", "best")
     for job in jobs:
         trials = "cached" if job.cached else f"{job.trials_done}/{job.trials_total}"
@@ -233,7 +244,5 @@ def new_table(*headings: str) -> "Table":
 
     table = Table(box=None, pad_edge=False)
     for heading in headings:
-        table.add_column(
-            heading, no_wrap=heading in ("rule", "job", "status", "trials", "best"), overflow="fold"
-        )
+        table.add_column(heading, no_wrap=heading in _KEPT_WHOLE, overflow="fold")
     return table

@@ -20,7 +20,7 @@ from tunery_core.queue import LocalDelivery
 from tunery_core.sandbox.parent import Sandbox
 from tunery_core.settings import READINGS, Settings
 from tunery_core.wire import Job, JobRequest, RuleInfo, Target, every_item
-from tunery_db import fleet, jobs, tokens
+from tunery_db import fleet, jobs, names, tokens
 from tunery_db.database import Database, EmptyDatabase, NoDatabase
 from tunery_db.records import LOCAL, Caller, Order
 from tunery_rules import BUILT_IN
@@ -196,8 +196,18 @@ class Embedded(Service):
         among = LOCAL.among(projects)
         return every_item(lambda cursor: jobs.list_jobs(self.db, limit, cursor, project=among), limit)
 
+    def jobs_for(self, workload: str) -> list[wire.ListedJob]:
+        return every_item(
+            lambda cursor: jobs.list_jobs(self.db, limits.PAGE_SIZE, cursor, brief=True, workload=[workload])
+        )
+
     def cancel(self, job: str) -> Job:
         return jobs.cancel(self.db, job)
+
+    def workloads(
+        self, limit: int, cursor: str | None, projects: Collection[str] | None
+    ) -> wire.Page[wire.Workload]:
+        return names.list_workloads(self.db, None, limit, cursor, LOCAL.among(projects))
 
     def workers(self) -> list[wire.Worker]:
         return every_item(lambda cursor: fleet.list_workers(self.db, limits.PAGE_SIZE, cursor))

@@ -8,7 +8,7 @@ from tunery import display, upkeep_display
 from tunery.admin import AsJson, Since
 from tunery.backend import default_backend
 from tunery.options import Emulate, Target
-from tunery.projects import Listed, listed_projects
+from tunery.projects import Listed, in_projects, listed_projects
 from tunery_core import limits
 from tunery_core.upkeep import StaleRequest
 from tunery_core.wire import every_item
@@ -25,7 +25,10 @@ def changes(since: Since = None, project: Listed = None, as_json: AsJson = False
     backend = default_backend()
     projects = listed_projects(backend, project)
     found = every_item(lambda cursor: backend.changes(since, projects, cursor))
-    (display.show_lines if as_json else upkeep_display.show_changes)(found)
+    if found or as_json:
+        (display.show_lines if as_json else upkeep_display.show_changes)(found)
+    else:
+        display.out.print(f"No best has been replaced{in_projects(projects)}{' since then' * bool(since)}.")
 
 
 @commands.command()
@@ -38,7 +41,8 @@ def stale(
 ) -> None:
     """List what was tuned for another TVM, rules or device."""
     backend = default_backend()
-    asked = {"target": target, "emulate": emulate, "project": listed_projects(backend, project)}
+    projects = listed_projects(backend, project)
+    asked = {"target": target, "emulate": emulate, "project": projects}
 
     def page(cursor: str | None) -> StaleRequest:
         limit = _RETUNED_AT_ONCE if retune else limits.PAGE_SIZE
@@ -53,4 +57,4 @@ def stale(
         found = every_item(lambda cursor: backend.stale(page(cursor)))
         display.show_lines(found) if as_json or not found else upkeep_display.show_stale(found)
         summary = f"{len(found)} stale; --retune queues them" * bool(found)
-    (display.err if as_json else display.out).print(summary or "Nothing is stale.")
+    (display.err if as_json else display.out).print(summary or f"Nothing is stale{in_projects(projects)}.")

@@ -56,6 +56,7 @@ from tunery_core.wire import (
     TunedSizes,
     Unserved,
     Worker,
+    Workload,
     every_item,
 )
 
@@ -114,16 +115,19 @@ class Remote:
         time.sleep(_POLL_SECONDS)
 
     def job(self, job: str) -> Job:
-        return self._ask(Job, "GET", f"/v1/jobs/{quote(job, safe='')}")
+        return self._ask(Job, "GET", f"/v1/jobs/{_segment('job', job)}")
 
     def jobs(self, limit: int, projects: Collection[str] | None = None) -> list[ListedJob]:
         return self._list(Page[ListedJob], "/v1/jobs", limit, project=projects)
 
+    def jobs_for(self, workload: str) -> list[ListedJob]:
+        return self._list(Page[ListedJob], "/v1/jobs", workload=workload, brief="true")
+
     def trials(self, job: str) -> list[Trial]:
-        return self._list(Page[Trial], f"/v1/jobs/{quote(job, safe='')}/trials")
+        return self._list(Page[Trial], f"/v1/jobs/{_segment('job', job)}/trials")
 
     def cancel(self, job: str) -> Job:
-        return self._ask(Job, "POST", f"/v1/jobs/{quote(job, safe='')}/cancel", patience=0)
+        return self._ask(Job, "POST", f"/v1/jobs/{_segment('job', job)}/cancel", patience=0)
 
     def lookup(self, request: LookupRequest) -> list[Result | None]:
         return self.looked_up(request).results
@@ -191,13 +195,13 @@ class Remote:
         return self._list(Page[Worker], "/v1/workers")
 
     def drain(self, worker: str) -> Worker:
-        return self._ask(Worker, "POST", f"/v1/workers/{quote(worker, safe='')}/drain")
+        return self._ask(Worker, "POST", f"/v1/workers/{_segment('worker', worker)}/drain")
 
     def devices(self) -> list[ListedDevice]:
         return self._list(Page[ListedDevice], "/v1/devices")
 
     def set_device(self, name: str, request: DeviceRequest) -> ListedDevice:
-        return self._ask(ListedDevice, "PATCH", f"/v1/devices/{quote(name, safe='')}", request)
+        return self._ask(ListedDevice, "PATCH", f"/v1/devices/{_segment('device', name)}", request)
 
     def identity(self) -> Identity:
         return self._ask(Identity, "GET", "/v1/me")
@@ -206,8 +210,14 @@ class Remote:
         query = _query(since=since, cursor=cursor, limit=limits.PAGE_SIZE)
         return self._ask(Page[AuditEntry], "GET", f"/v1/audit?{query}")
 
+    def workloads(self, limit: int, cursor: str | None, projects: Collection[str] | None) -> Page[Workload]:
+        query = _query(limit=limit, cursor=cursor, project=projects)
+        return self._ask(Page[Workload], "GET", f"/v1/workloads?{query}")
+
     def delete(self, key: str, projects: Collection[str] | None = None) -> Deleted:
-        return self._ask(Deleted, "DELETE", f"/v1/workloads/{quote(key, safe='')}?{_query(project=projects)}")
+        return self._ask(
+            Deleted, "DELETE", f"/v1/workloads/{_segment('workload', key)}?{_query(project=projects)}"
+        )
 
     def create_token(self, request: TokenRequest) -> Token:
         return self._ask(Token, "POST", "/v1/tokens", request)
@@ -216,10 +226,10 @@ class Remote:
         return self._list(Page[Token], "/v1/tokens")
 
     def revoke_tokens(self, id_or_name: str) -> list[Token]:
-        return self._ask(Page[Token], "POST", f"/v1/tokens/{quote(id_or_name, safe='')}/revoke").items
+        return self._ask(Page[Token], "POST", f"/v1/tokens/{_segment('token', id_or_name)}/revoke").items
 
     def withdraw(self, result: str, request: WithdrawRequest) -> Withdrawal:
-        return self._ask(Withdrawal, "POST", f"/v1/results/{quote(result, safe='')}/withdraw", request)
+        return self._ask(Withdrawal, "POST", f"/v1/results/{_segment('result', result)}/withdraw", request)
 
     def prune(self, request: PruneRequest) -> Pruned:
         return self._ask(Pruned, "POST", "/v1/prune", request)
@@ -299,6 +309,13 @@ class Remote:
 
 def _for_this_tvm(request: Versioned) -> Versioned:
     return request.model_copy(update={"tvm_version": request.tvm_version or tvm_version()})
+
+
+def _segment(kind: str, name: str) -> str:
+    """Some names, such as an unset variable's, would lead to another route however they were quoted."""
+    if name in ("", ".", "..") or "/" in name:
+        raise NotFound(f"there is no {kind} {name[:80]!r}")
+    return quote(name, safe="")
 
 
 def _query(**values: object) -> str:

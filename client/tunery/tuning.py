@@ -14,6 +14,7 @@ from tunery.backend import default_backend, follow, inputs_for, job_requests, su
 from tunery.fallback import fallback_notice
 from tunery.folder import check_folder
 from tunery.models.report import ModelReport
+from tunery.projects import job_project
 from tunery.result import Result as Tuned
 from tunery.result import ResultSet
 from tunery.scripts import is_onnx
@@ -47,7 +48,7 @@ def tune(
 ) -> None:
     """Find the best verified schedule of each function."""
     asked: dict[str, Any] = {"target": target, "trials": trials, "seconds": seconds}
-    asked |= {"emulate": emulate, "pack": pack, "retune": retune, "project": project}
+    asked |= {"emulate": emulate, "pack": pack, "retune": retune, "project": job_project(project)}
     arrays = arrays_in(inputs)
     if _is_model(files, function):
         from tunery.models.command import tune_onnx

@@ -1,12 +1,12 @@
 """The lists of the commands that keep a team's database."""
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 
 from tunery.display import duration, function_of, new_table, out
 from tunery_core.upkeep import AuditEntry, Change, ListedDevice, Stale, Token
 
-_KEY_SHOWN = 12
+KEY_SHOWN = 12
 _NOT_RACED = {"final": "not timed together", "withdrawal": "taken out of service", "load": "from a dump"}
 
 
@@ -14,10 +14,10 @@ def show_tokens(tokens: Sequence[Token]) -> None:
     if not tokens:
         out.print("No tokens. Make one with `tunery token create NAME --role admin`.")
         return
-    table = new_table("id", "name", "role", "projects", "created", "last used", "expires", "revoked")
+    table = new_table("id", "name", "role", "projects", "last used", "ends")
     for token in tokens:
-        days = map(_day, (token.created_at, token.last_used_at, token.expires_at, token.revoked_at))
-        table.add_row(token.id, token.name, token.role, ", ".join(token.projects), *days)
+        used = _day(token.last_used_at) if token.last_used_at else "never"
+        table.add_row(token.id, token.name, token.role, ", ".join(token.projects), used, _end_of(token))
     out.print(table, soft_wrap=False)
 
 
@@ -32,8 +32,6 @@ def show_devices(devices: Sequence[ListedDevice]) -> None:
 
 
 def show_changes(changes: Sequence[Change]) -> None:
-    if not changes:
-        out.print("No best has been replaced.")
     for change in changes:
         out.print(f"{_minute(change.created_at)}  {function_of(change)} on {change.device}", style="bold")
         gain = f"{change.speedup:.2f} times as fast" if change.speedup else ""
@@ -62,7 +60,7 @@ def show_stale(found: Sequence[Stale]) -> None:
             "device": f"for {one.device}",
             "withdrawn": "that is out of service",
         }
-        table.add_row(function_of(one), one.workload[:_KEY_SHOWN], where[one.why])
+        table.add_row(function_of(one), one.workload[:KEY_SHOWN], where[one.why])
     out.print(table, soft_wrap=False)
 
 
@@ -76,8 +74,16 @@ def show_audit(entries: Sequence[AuditEntry]) -> None:
     out.print(table, soft_wrap=False)
 
 
-def _day(when: datetime | None) -> str:
-    return f"{when:%Y-%m-%d}" if when else ""
+def _end_of(token: Token) -> str:
+    if token.revoked_at:
+        return "revoked"
+    if token.expires_at is None:
+        return "never"
+    return "expired" if token.expires_at <= datetime.now(UTC) else _day(token.expires_at)
+
+
+def _day(when: datetime) -> str:
+    return f"{when:%Y-%m-%d}"
 
 
 def _minute(when: datetime) -> str:

@@ -116,7 +116,9 @@ def test_a_kernel_that_tune_module_sent_is_exported_as_the_stock_pipeline_has_it
 
 
 def test_a_planted_wrong_record_is_rejected_and_a_slow_one_displaces_nothing(laptop, tmp_path):
-    (alone,) = answers(laptop, "import", recorded(tmp_path / "a", MAXIMUM, padded_with_zeros), status=1)
+    wrong = recorded(tmp_path / "a", MAXIMUM, padded_with_zeros)
+    (alone,) = answers(laptop, "import", wrong, "--project", "ads", status=1)
+    assert laptop.backend.job(alone["job"]).project == "ads"
     assert [record["status"] for record in alone["records"]] == ["wrong_result"]
     assert alone["error"] == "none of its records passed" and best(laptop, MAXIMUM) is None
 
@@ -130,7 +132,7 @@ def test_a_planted_wrong_record_is_rejected_and_a_slow_one_displaces_nothing(lap
 
 @pytest.mark.thorough
 def test_where_the_best_has_no_trace_the_fastest_that_has_one_stands_in(laptop, tmp_path):
-    (job,) = answers(laptop, "tune", saved(tmp_path, SIGMOID), "--trials", 1)
+    (job,) = answers(laptop, "tune", saved(tmp_path, SIGMOID), "--trials", 1, "--project", "ads")
     assert job["best"]["trace"] is None
 
     def export():
@@ -141,6 +143,7 @@ def test_where_the_best_has_no_trace_the_fastest_that_has_one_stands_in(laptop, 
     first, count = export(), len(laptop.backend.jobs(100))
     assert first["result"] != job["best"]["id"] == best(laptop, SIGMOID).id
     assert first["best_ms"] == job["best"]["latency_ms"] and first["latency_ms"] > 0
+    assert {own.project for own in laptop.backend.jobs(100) if own.workload == job["workload"]} == {"ads"}
     assert export() == first and len(laptop.backend.jobs(100)) == count
     database = ms.database.JSONDatabase(work_dir=str(tmp_path / "out"))
     func = parse(SIGMOID)

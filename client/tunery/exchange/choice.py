@@ -97,9 +97,16 @@ class Choice:
             return False
         if not hints or (not script and all(hint in item.compared for hint in hints[:_DECISIVE])):
             return False
+        # A job shows its script to its project, so that must have the workload, and the spelling.
+        projects = {job.project for job in self._backend.jobs_for(item.workload.key)}
+        if not projects:
+            self._notes.append("it has no job, so no project to try other schedules in; `tunery tune` it")
+            return False
+        # A spelling gives the job its name, but what it calls its symbols is not known here.
+        spelled = item.spellings and not sizes and len(projects) == 1
         request = JobRequest(
-            # A spelling gives the job its name, but what it calls its symbols is not known here.
-            script=item.spellings[0] if item.spellings and not sizes else item.workload.script,
+            script=item.spellings[0] if spelled else item.workload.script,
+            project=min(projects),
             shape={f"n{position}": size for position, size in enumerate(sizes)},
             target=self._device.name,
             hints=hints,

@@ -7,7 +7,8 @@ import typer
 
 from tunery import display
 from tunery.backend import default_backend, follow
-from tunery.projects import Only
+from tunery.options import Project
+from tunery.projects import checked_projects, job_project
 from tunery_core.errors import BadInput, NotFound
 from tunery_core.shapes import parse_one_shape
 from tunery_core.wire import Job, Question
@@ -48,6 +49,7 @@ def import_(
     emulate: Annotated[
         bool, typer.Option("--emulate", help="Check on the CPU, for a GPU that isn't here.")
     ] = False,
+    project: Project = None,
     as_json: AsJson = False,
 ) -> None:
     """Check and time the records of MetaSchedule's JSON database. One that wins becomes the best."""
@@ -59,7 +61,7 @@ def import_(
             f"{folder} is a file; name the folder that holds {WORKLOADS} and {RECORDS}. "
             "A dump goes to `tunery load`"
         )
-    backend = default_backend()
+    backend, project = default_backend(), job_project(project)
     question = Question.checked({"target": target, "shape": parse_one_shape(shape or []), "emulate": emulate})
     device = backend.device(question)
     selection = foreign.select(folder, device.target["kind"], top)
@@ -68,7 +70,7 @@ def import_(
         raise NotFound(f"{folder} has no record to try on {device.name}")
     failed = False
     shown: list[importing.Imported] = []
-    for imported in importing.import_records(backend, folder, selection, question, device, _follow):
+    for imported in importing.import_records(backend, folder, selection, question, device, project, _follow):
         display.show_lines([imported]) if as_json else reports.show_imported(imported, shown)
         shown.append(imported)
         failed |= imported.result is None
@@ -78,12 +80,14 @@ def import_(
 @commands.command()
 def dump(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Compressed if it ends in .gz.")],
-    project: Only = None,
+    project: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this one; may be repeated.  [default: all]")
+    ] = None,
 ) -> None:
     """Write all results to a file. It holds the jobs and trials behind them, and no token."""
     from tunery.exchange import dumps
 
-    counts = dumps.dump(default_backend(), file, project)
+    counts = dumps.dump(default_backend(), file, checked_projects(project))
     held = (display.counted(counts[kind], kind) for kind in ("workload", "job", "trial"))
     display.out.print(f"{file} holds {', '.join(held)}")
 

@@ -18,7 +18,7 @@ from tunery.exchange.references import References
 from tunery_core import limits
 from tunery_core.dump.entries import FORMAT, Entry, JobEntry, Loaded, LoadRequest, WorkloadEntry
 from tunery_core.errors import BadInput
-from tunery_core.wire import describe_errors
+from tunery_core.wire import ALL_PROJECTS, describe_errors
 
 _NAME = "tunery dump"
 _END = b'{"kind": "end"'
@@ -34,6 +34,7 @@ def dump(backend: Backend, path: Path, projects: list[str] | None = None) -> Cou
     """Returns how many entries there are of each kind. A name that ends in `.gz` is compressed."""
     holds_entries = _check_replaceable(path)
     counts: Counter[str] = Counter()
+    absent = set(projects or []) - {ALL_PROJECTS}
     digest, page, references = hashlib.sha256(), backend.dump(None, projects), References()
     with replacing(path, secret=True) as raw, _compressed(raw, path) as file:
         file.write(json.dumps({"format": _NAME, "version": FORMAT}).encode() + b"\n")
@@ -44,9 +45,14 @@ def dump(backend: Backend, path: Path, projects: list[str] | None = None) -> Cou
                 file.write(line)
                 digest.update(line)
                 counts[entry.kind] += 1
+                if isinstance(entry, WorkloadEntry):
+                    absent.discard(entry.project)
             if page.next is None:
                 break
             page = backend.dump(page.next, projects)
+        # Or a mistyped name would give a backup that lacks the project.
+        if absent:
+            raise BadInput(f"the project {min(absent)} has nothing to dump, so {path} is not written")
         if holds_entries and not counts:
             raise BadInput(f"the database is empty and {path} is not, so that is left as it is")
         file.write(_last_line(counts.total(), digest.hexdigest()) + b"\n")

@@ -50,6 +50,7 @@ def import_records(
     selection: Selection,
     question: Question,
     device: Device,
+    project: str | None,
     follow: Callable[[str, Job], Job],
 ) -> Iterator[Imported]:
     waiting = []
@@ -61,7 +62,8 @@ def import_records(
                     waiting.append(prepared)
                 else:
                     yield prepared
-    with submitted(backend, [trying.request for trying in waiting]) as jobs:
+    requests = [trying.request.model_copy(update={"project": project}) for trying in waiting]
+    with submitted(backend, requests) as jobs:
         for trying, job in zip(waiting, jobs, strict=True):
             yield _outcome(backend, trying, follow(job.name, job))
 
