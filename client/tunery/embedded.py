@@ -131,6 +131,8 @@ class Embedded(Service):
             raise
 
     def why_no_worker(self, device: Device, target: Target) -> str | None:
+        if fleet.is_retired(self.db, device.name):
+            return super().why_no_worker(device, target)
         if device.emulated:
             return BACKENDS[device.kind].why_no_emulation()
         if _as_it_is_here(device):

@@ -17,6 +17,7 @@ from tunery.backend import default_backend
 from tunery.cli import app
 from tunery_core.errors import BadInput, Error, NotFound
 from tunery_core.settings import load_settings
+from tunery_core.wire import JobRequest
 from tunery_db import fleet
 from tunery_db.database import Database
 
@@ -133,6 +134,14 @@ def test_a_servers_own_worker_leaves_once_it_is_drained_and_the_server_goes_on(t
         monkeypatch.setenv("TUNERY_SERVER", url)
         tunery("drain", tunery.lines("workers")[0]["id"])
         wait_until(lambda: tunery.lines("workers") == [])
+
+
+@pytest.mark.parametrize("db", ["embedded"], indirect=True)
+def test_a_retired_device_is_refused_a_job(db, tunery):
+    fleet.heartbeat(db, "one", CPU, VERSIONS, False)
+    tunery("device", "retire", CPU.name)
+    with pytest.raises(BadInput, match="is retired"):
+        default_backend().submit(JobRequest(script=matmul(8), target=CPU.name))
 
 
 def test_an_unset_variable_names_nothing(db, tunery):

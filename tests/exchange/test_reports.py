@@ -35,7 +35,9 @@ def test_a_stand_in_that_beats_the_best_is_exported_as_the_best(monkeypatch):
         compared=[],
         other_shapes=0,
     )
-    backend = SimpleNamespace(lookup=lambda request: [winner])
+    backend = SimpleNamespace(
+        lookup=lambda request: [winner], jobs_for=lambda key: [SimpleNamespace(project="a")]
+    )
     child = SimpleNamespace(ask=lambda *_: SimpleNamespace(hints=[{"rule": "cpu_general"}], each=[]))
     for question in ("Search", "Spelling"):
         monkeypatch.setattr(calls, question, dict)
