@@ -23,13 +23,16 @@ from tunery_core.gpus import catalogue_device
 from tunery_core.upkeep import TokenRequest
 from tunery_db import fleet, tables, tokens
 from tunery_db.database import Database
-from tunery_db.records import digest
+from tunery_db.records import Projects, digest, projects_of
 from tunery_db.views import bests
 
 LIMIT = 3
 TRIALS_EACH = 100
 WORKERS = 16
 ROUNDS = 15
+# The oldest workloads are a project of their own, which a list that begins with the newest finds last.
+SMALL = 100
+VISITORS = {"all": ["*"], "both": ["default", "small"], "small": ["small"]}
 DEVICES = [cpu_device(f"Benchmark {n}", "avx2", 4) for n in range(3)] + [catalogue_device("h100", True)]
 OPERATORS = ["gemm", "gemv", "convolution", "reduction", "elementwise"]
 DTYPES = ["float32", "float16 float32", "int8 int32"]
@@ -61,9 +64,17 @@ def fill(db: Database, count: int) -> None:
         slot |= {"pack": False}
         made = {"name": name, "symbols": [], "created_at": at}
         rows[tables.workloads].append({"key": digest(n), "script": script, "family": "", **made})
-        rows[tables.names].append({"workload": digest(n), **made})
+        own = {"project": "small" if n < SMALL else "default"}
+        rows[tables.names].append({"workload": digest(n), **made, **own})
         rows[tables.jobs].append(
-            {**slot, **made, "id": f"job{n}", "status": status, "result": f"result{n}" if won else None}
+            {
+                **slot,
+                **made,
+                **own,
+                "id": f"job{n}",
+                "status": status,
+                "result": f"result{n}" if won else None,
+            }
             | {"rules_version": 1, "trials": TRIALS_EACH, "trials_total": TRIALS_EACH, "retune": False}
             | {"priority": 0, "sender": "ada", "payer": "ada", "cached": False, "callers": 1, "worked": 0}
             | {"in_flight": str(n) if n % 100 > 97 else None, "ended_at": None if n % 100 > 97 else at}
@@ -88,7 +99,7 @@ def fill(db: Database, count: int) -> None:
         texts |= {"shapes": f"{n}x1024, 1024x1024 to {n}x1024", "rule": "benchmark_rule"}
         rows[tables.summaries].append(
             {**slot, **verified, **texts, "result": f"result{n}", "timed": not device.emulated, "ms": ms}
-            | {"words": " ".join([device.name, *texts.values()]), "first_ms": ms}
+            | {"words": " ".join([device.name, *texts.values()]), "first_ms": ms, **own}
             | {figure: chance.uniform(1, 99) for figure in ("gflops", "gbs", "gain")}
         )
     for n in range(TRIALS_EACH):
@@ -119,8 +130,8 @@ def _hint(n: int) -> dict[str, object]:
     return {"rule": "benchmark_rule", "tile": [8 << n % 4, 8 << n // 4 % 5], "stages": n // 20}
 
 
-def pages(db: Database, count: int) -> dict[str, str]:
-    """By a name that is the same at both sizes."""
+def pages(db: Database, count: int, projects: Projects) -> dict[str, str]:
+    """By a name that is the same at both sizes. The projects have `count` workloads."""
     middle, device = count // 200 * 100 + 4, DEVICES[1].name
     paths = ["/", "/workers", "/submit", "/jobs", "/jobs?status=failed", "/jobs?status=queued", "/results"]
     queries = ["kind=emulated", "q=layer", "q=gemm+int8", "q=nothing", "q=nothing&sort=gflops", "q=%23ab"]
@@ -129,7 +140,7 @@ def pages(db: Database, count: int) -> dict[str, str]:
     queries += [f"device={device}&operator=gemm&dtype=float16&q=layer&sort=gbs"]
     found = {path: path for path in paths + [f"/results?{query}" for query in queries]}
     for sort, column in SORTS.items():
-        deep = bests.select(db, bests.Selection(None, sort=column, descending=False), count)[-41]
+        deep = bests.select(db, bests.Selection(projects, sort=column, descending=False), count)[-41]
         found[f"/results?sort={sort}"] = f"/results?sort={sort}"
         after = quote(f"{getattr(deep, column)}~{deep.result}.{deep.project}")
         found[f"/results?sort={sort}, the last page"] = f"/results?sort={sort}&order=asc&after={after}"
@@ -153,29 +164,35 @@ def compare(urls: list[str], counts: list[int], redis: str) -> float:
         for url, count in zip(urls, counts, strict=True):
             with contextlib.closing(Database(url)) as db:
                 fill(db, count)
-                token = tokens.create(db, TokenRequest(name="ada", role="submit")).secret
-                tokens.open_session(db, "session", tokens.digest_of(str(token)))
-                paths = pages(db, count)
+                paths = {}
+                for name, projects in VISITORS.items():
+                    token = tokens.create(
+                        db, TokenRequest(name=name, role="submit", projects=projects)
+                    ).secret
+                    tokens.open_session(db, name, tokens.digest_of(str(token)))
+                    found = pages(db, SMALL if name == "small" else count, projects_of(projects))
+                    paths |= {(name, page): path for page, path in found.items()}
             settings = {"TUNERY_DATABASE_URL": url, "TUNERY_REDIS_URL": redis}
             api = stack.enter_context(servers.api_process(settings))
-            cookies = {"tunery_session": "session"}
-            client = httpx.Client(base_url=api.url, cookies=cookies, trust_env=False, timeout=120)
+            client = httpx.Client(base_url=api.url, trust_env=False, timeout=120)
             sites.append((stack.enter_context(client), paths))
         for client, paths in sites:
-            for path in paths.values():
-                client.get(path).raise_for_status()
+            for (visitor, _), path in paths.items():
+                _ms(client, visitor, path)
         worst = 0.0
         for name in sites[0][1]:
-            rounds = [[_ms(client, paths[name]) for client, paths in sites] for _ in range(ROUNDS)]
+            rounds = [[_ms(client, name[0], paths[name]) for client, paths in sites] for _ in range(ROUNDS)]
             small, large = map(statistics.median, zip(*rounds, strict=True))
             worst = max(worst, large / small)
-            print(f"  {small:6.1f} ms {large:6.1f} ms {large / small:5.2f}x  {name}", flush=True)
+            print(
+                f"  {small:6.1f} ms {large:6.1f} ms {large / small:5.2f}x  {name[0]:5} {name[1]}", flush=True
+            )
     return worst
 
 
-def _ms(client: httpx.Client, path: str) -> float:
+def _ms(client: httpx.Client, visitor: str, path: str) -> float:
     start = time.perf_counter()
-    client.get(path).raise_for_status()
+    client.get(path, headers={"Cookie": f"tunery_session={visitor}"}).raise_for_status()
     return (time.perf_counter() - start) * 1000
 
 
@@ -186,7 +203,7 @@ def main() -> None:
     )
     parser.add_argument("--only", choices=["sqlite", "postgresql"])
     arguments = parser.parse_args()
-    counts, worst = [100, arguments.workloads], {}
+    counts, worst = [SMALL, arguments.workloads], {}
     for kind in [arguments.only] if arguments.only else ["sqlite", "postgresql"]:
         print(f"{kind}: {counts[0]} and {counts[1]:,} workloads, with {TRIALS_EACH} trials each", flush=True)
         with contextlib.ExitStack() as stack:

@@ -11,7 +11,7 @@ from tunery_db.database import Database, erase
 from tunery_db.jobs import end_each
 from tunery_db.names import is_seen, names_of
 from tunery_db.paging import where_given
-from tunery_db.records import Projects
+from tunery_db.records import Projects, Slot
 from tunery_db.tables import batches, bests, jobs, libraries, results, trials, workloads
 
 # Enough for an admin to know it again, and too little to ask for it.
@@ -44,6 +44,7 @@ def _erase(connection: sa.Connection, key: str, projects: Projects, by: str) -> 
     own_jobs = sa.select(jobs.c.id).where(rows(jobs))
     # Before their trials, as a prune takes them.
     connection.execute(own_jobs.with_for_update())
+    _hand_on_searches(connection, rows(jobs))
     connection.execute(batches.update().where(batches.c.job.in_(own_jobs)).values(job=None, naming=None))
     trial_count = erase(connection, trials, trials.c.job.in_(own_jobs))
     job_count = erase(connection, jobs, rows(jobs))
@@ -67,3 +68,14 @@ def _erase(connection: sa.Connection, key: str, projects: Projects, by: str) -> 
         connection, by, "delete", f"workload {key[:_KEY_IN_THE_LOG]}… from {', '.join(left)}: {counts}"
     )
     return Deleted(jobs=job_count, trials=trial_count, results=result_count)
+
+
+def _hand_on_searches(connection: sa.Connection, going: sa.ColumnElement[bool]) -> None:
+    """Each goes to a job of another project that it had answered, which would otherwise search again."""
+    searches = sa.select(jobs).where(going, jobs.c.searched.is_not(None)).order_by(jobs.c.searched)
+    for search in connection.execute(searches).all():
+        alike = Slot.of(search).matches(jobs), jobs.c.rules_version == search.rules_version
+        answered = sa.select(jobs.c.id, jobs.c.rules, jobs.c.searched).where(*alike, jobs.c.cached, ~going)
+        heir = next((job for job in connection.execute(answered).all() if job.rules == search.rules), None)
+        if heir and (heir.searched or 0) < search.searched:
+            connection.execute(jobs.update().where(jobs.c.id == heir.id).values(searched=search.searched))

@@ -90,8 +90,8 @@ def _devices(connection: sa.Connection, scope: _Scope, after: str | None) -> Pag
         return DeviceEntry(kind="device", device=row.description)
 
     used = sa.exists().where(jobs.c.device == devices.c.name, scope.jobs)
-    used |= sa.exists().where(results.c.device == devices.c.name, scope.strays)
-    return page(connection, sa.select(devices).where(used), devices.c.name, entry, 1000, after)
+    by_stray = sa.exists().where(results.c.device == devices.c.name, scope.strays)
+    return page(connection, sa.select(devices).where(used | by_stray), devices.c.name, entry, 1000, after)
 
 
 def _workloads(connection: sa.Connection, scope: _Scope, after: str | None) -> Page[Any]:

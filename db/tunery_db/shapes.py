@@ -80,7 +80,7 @@ def derive(connection: sa.Connection, keys: Collection[str]) -> set[str]:
             connection.execute(shapes.update().filter_by(**row).values(held))
     if new:
         connection.execute(shapes.insert(), new)
-    return {row["workload"] for row in new}
+    return {key[0] for key in asked - before.keys()}
 
 
 def _edition(behind: list[Any]) -> Edition:

@@ -26,8 +26,8 @@ from tunery_db import (
     tables,
 )
 from tunery_db.database import Database
-from tunery_db.records import Caller
-from tunery_db.views import bests
+from tunery_db.records import Caller, Outcome
+from tunery_db.views import activity, bests
 
 KEY = ORDER.workload.key
 A, B = frozenset("a"), frozenset("b")
@@ -115,6 +115,7 @@ def test_a_deletion_leaves_other_projects_their_result_and_the_last_leaves_nothi
     )
     assert batches.get(db, batch, A, brief=False).status == "cancelled"
     assert results.best(db, ORDER.slot, "m", projects=B).id == kept.best.id
+    assert jobs.is_answered(db, sent("b")) and not jobs.is_answered(db, sent("b", trials=9))
     dumped = every_item(lambda cursor: dumping.dump_page(db, cursor))
     assert [entry.result.id for entry in dumped if entry.kind == "job"] == [kept.best.id]
     with pytest.raises(NotFound):
@@ -203,3 +204,13 @@ def test_a_withdrawal_queues_nothing_for_a_retired_device(db):
     fleet_care.set_device(db, DEVICE.name, DeviceRequest(retired=True), "root")
     again = care.withdraw(db, jobs.get(db, job.id).best.id, ROOT_USER, "wrong", lambda asked: asked).job
     assert (again.status, again.error) == ("failed", f"its device {DEVICE.name} was retired")
+
+
+def test_a_project_sees_its_own_failed_trials_the_latest_first(db):
+    worker = ledger(db)
+    for project in "ab":
+        jobs.submit(db, sent(project, trials=ord(project)))
+        task = worker.claim()
+        for number in range(3):
+            worker.add_trial(task, candidate(number), Outcome("crashed", f"{project}{number}"))
+    assert [trial.message for trial in activity.latest_failed_trials(db, A, 2)] == ["a2", "a1"]

@@ -95,6 +95,7 @@ class Backlog:
     oldest_seconds: float
 
 
+_SEARCHES = 20
 _of_job = trials.c.job == jobs.c.id
 _JOBS = sa.select(
     *(jobs.c[field.name] for field in fields(JobLine) if field.name in jobs.c),
@@ -144,10 +145,21 @@ def has_asked_for(db: Database, job: str, caller: Caller) -> bool:
 
 
 def latest_failed_trials(db: Database, projects: Projects, limit: int) -> list[FailedTrial]:
+    """Of some projects, those of their latest searches: others' trials may be any number."""
     # Not a parameter, or the partial index would go unused.
-    failed = sa.select(trials).where(sa.text("status <> 'ok'")).order_by(trials.c.id.desc())
+    failed = (
+        sa.select(*trials.c["id", "job", "status", "message", "created_at"])
+        .where(sa.text("status <> 'ok'"))
+        .order_by(trials.c.id.desc())
+    )
     if projects is not None:
-        failed = failed.where(sa.exists().where(jobs.c.id == trials.c.job, *_among(projects)))
+        begun = sa.select(jobs.c.id).where(~jobs.c.cached, jobs.c.status != "queued", *_among(projects))
+        with db.read() as connection:
+            searches = (
+                connection.execute(begun.order_by(jobs.c.number.desc()).limit(_SEARCHES)).scalars().all()
+            )
+        # As an expression, so that the trials aren't walked by their ids.
+        failed = failed.where(trials.c.job.in_(searches)).order_by(None).order_by((trials.c.id + 0).desc())
     latest = failed.limit(limit).subquery()
     query = sa.select(*jobs.c["id", "name", "device"], *latest.c["status", "message", "created_at"])
     return _rows(db, FailedTrial, query.where(latest.c.job == jobs.c.id).order_by(latest.c.id.desc()))
