@@ -60,10 +60,15 @@ def inputs_of(db: Database, job: str) -> bytes | None:
         return connection.execute(sa.select(inputs.c.arrays).where(inputs.c.job == job)).scalar()
 
 
-def _place(db: Database, connection: sa.Connection, order: Order, arrays: bytes | None) -> Job:
+def request_of(order: Order) -> dict[str, Any]:
+    """The columns in which two jobs must agree for one to join the other."""
     asked = ("rules_version", "trials", "seconds", "hints", "retune")
     row: dict[str, Any] = {**order.slot.columns(), **{field: getattr(order, field) for field in asked}}
-    row |= {"rules": dict(order.rules)} if order.rules else {}
+    return row | ({"rules": dict(order.rules)} if order.rules else {})
+
+
+def _place(db: Database, connection: sa.Connection, order: Order, arrays: bytes | None) -> Job:
+    row = request_of(order)
     private = arrays is not None and [order.project, order.sender, hashlib.sha256(arrays).hexdigest()]
     request = digest([row, *private] if private else row)
     row |= {"id": new_id(), "name": order.workload.name, "symbols": order.workload.symbols, "callers": 1}

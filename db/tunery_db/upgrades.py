@@ -1,5 +1,6 @@
 """What a new release or a new device takes over: the jobs in flight, and what earlier searches had found."""
 
+import contextlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -12,8 +13,9 @@ from tunery_core.versions import release
 from tunery_core.wire import Json
 from tunery_db.database import Database
 from tunery_db.fleet import why_stalled
-from tunery_db.jobs import add_task
-from tunery_db.records import Order
+from tunery_db.jobs import add_task, request_of
+from tunery_db.ledger import order_of
+from tunery_db.records import Order, digest
 from tunery_db.shapes import Edition
 from tunery_db.tables import bests, devices, jobs, results, tasks, trials
 
@@ -93,3 +95,9 @@ def _begin_again(connection: sa.Connection, job: str, new: Edition) -> None:
     connection.execute(jobs.update().where(jobs.c.id == job).values(**versions, **first))
     connection.execute(jobs.update().where(jobs.c.leader == job).values(**versions))
     add_task(connection, job, "plan", [], new.rules)
+    # Today's request for the same then joins it, unless that has a job already.
+    if not (order := order_of(connection, job)).given_inputs:
+        with contextlib.suppress(sa.exc.IntegrityError), connection.begin_nested():
+            connection.execute(
+                jobs.update().where(jobs.c.id == job).values(in_flight=digest(request_of(order)))
+            )

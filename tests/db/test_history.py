@@ -118,6 +118,7 @@ def test_a_job_moves_on_to_a_later_release_once_only_that_has_workers(db, live, 
         fleet.heartbeat(db, version, DEVICE, {"tvm": version, "rules": "1"}, False)
     assert upgrades.carry_over(db, lambda old: old._replace(tvm_version=server)) == moves
     if moves:
+        assert jobs.submit(db, order(tvm_version=server)).id == job.id
         worker = ledger(db, tvm=server)
         task = worker.claim()
         assert (task.job, task.order.first_hint) == (job.id, candidate(7).hint)
@@ -150,3 +151,12 @@ def test_a_loaded_result_that_wins_here_keeps_its_id_and_none_of_the_dumps_word(
     jobs.submit(db, order(retune=True))
     finish(db, rival=found.id)
     assert results.best(db, order().slot, "m") == found and libraries.fetch(db, found.id, naming) is None
+
+
+def test_a_job_moves_on_even_if_the_new_release_has_queued_the_same(db):
+    old, new = jobs.submit(db, ORDER), jobs.submit(db, order(tvm_version="2.0"))
+    fleet.heartbeat(db, "one", DEVICE, {"tvm": "2.0", "rules": "1"}, False)
+    assert upgrades.carry_over(db, lambda before: before._replace(tvm_version="2.0")) == 1
+    for _ in range(2):
+        finish(db, tvm="2.0")
+    assert jobs.get(db, old.id).best.id == jobs.get(db, new.id).best.id

@@ -39,8 +39,8 @@ def overview(visit: Visit) -> Response:
 def workers(visit: Visit) -> Response:
     lines = activity.worker_lines(visit.db, visit.projects)
     backlogs = {backlog.device: backlog for backlog in activity.backlogs(visit.db, visit.projects)}
-    live = Counter(worker.device for worker in lines if worker.alive)
-    emulating = sum(worker.alive and worker.emulates for worker in lines)
+    live = Counter(worker.device for worker in lines if worker.alive and not worker.draining)
+    emulating = sum(worker.alive and worker.emulates and not worker.draining for worker in lines)
     queues = [
         (device, emulating if device.endswith(EMULATED) else live[device], backlogs.get(device))
         for device in sorted({*backlogs, *(worker.device for worker in lines)})
