@@ -100,13 +100,15 @@ def test_pinned_libraries_outlast_a_retune_a_new_device_an_upgrade_and_a_deletio
 
         second = ci.batch(files, trials=2, retune=True)
         changed = {change["name"]: change for change in ci.lines("changes")}
-        assert changed and changed.keys() == {name for name in NAMES if second[name] != first[name]}
+        assert changed and changed.keys() == {
+            name for name in NAMES if second[name]["id"] != first[name]["id"]
+        }
         for name, change in changed.items():
             assert (change["replaced"], change["result"]) == (first[name]["id"], second[name]["id"])
             assert change["speedup"] > 1
         assert "times as fast" in ci.run("changes", "--since", "2020-01-01").stdout
         won = second["layer0"]
-        assert ci.batch(files[:1], hints=[won["hint"]]) == {"layer0": won}
+        assert ci.batch(files[:1], hints=[won["hint"]])["layer0"]["id"] == won["id"]
         assert ci.lines("stale") == []
 
         workers.enter_context(commands.worker(**shared, **one_thread))

@@ -1,6 +1,5 @@
 """Tokens, the audit log, the fleet, batches and exact queries, over HTTP."""
 
-import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -66,12 +65,14 @@ def test_a_job_goes_to_the_project_that_it_names_or_that_its_token_implies(user)
     assert [project(one, project="b"), project(two)] == [403, 422]
 
 
-def test_tokens_expire_and_show_their_use_and_the_last_admin_stays(user, root):
-    brief, idle = user("brief", "admin", expires_in_days=1.5 / 86400), user("idle", "read")
+def test_tokens_expire_and_show_their_use_and_the_last_admin_stays(db, user, root):
+    brief, idle = user("brief", "admin", expires_in_days=1), user("idle", "read")
     assert brief("GET", "/v1/me").json()["role"] == "admin"
     used = {token["name"]: token["last_used_at"] for token in root("GET", "/v1/tokens").json()["items"]}
     assert used["brief"] and used["idle"] is None
-    time.sleep(1.5)
+    assert round((brief.token.expires_at - brief.token.created_at) / timedelta(hours=1)) == 24
+    with db.write() as connection:
+        connection.exec_driver_sql("UPDATE tokens SET expires_at = expires_at - 86401")
     assert refusal(brief("GET", "/v1/me")) == (401, "the token has expired")
     assert brief("GET", "/jobs").status_code == 303
     user("limited", "admin", "a")

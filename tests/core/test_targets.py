@@ -75,7 +75,7 @@ def test_a_target_means_one_of_the_servers_devices(target, live, chosen):
         ("h100", FLEET, "no worker of this server fits .*TUNERY_SERVER.*--emulate.*target cpu"),
         ("nvidia/nvidia-a100", BOTH, "no worker of this server fits .*--emulate"),
         ("h100-emulated", FLEET, "not a real device; add --emulate"),
-        ("cuda", FLEET, f"several devices fit .* {A100.name}, {L4.name}$"),
+        ("cuda", FLEET, f"several devices fit .* {A100.name}, {L4.name}[.] "),
         ("cpuu", BOTH, "unknown target.*like {.kind"),
         ({"kind": "metal"}, BOTH, "no back end for metal"),
         ({"kind": "abacus"}, BOTH, "TVM refuses"),
