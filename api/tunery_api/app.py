@@ -9,10 +9,9 @@ from collections.abc import AsyncIterator, Callable
 import prometheus_client
 from fastapi import Depends, FastAPI
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import HTMLResponse, PlainTextResponse
+from fastapi.responses import PlainTextResponse
 
 from tunery_api import openapi
-from tunery_api.api_page import API_PAGE
 from tunery_api.bodies import Intake
 from tunery_api.dashboard.site import SECTIONS, add_dashboard
 from tunery_api.dashboard.summarizer import Summarizer
@@ -69,10 +68,6 @@ def create_app(service: Service, closing: Callable[[], bool] = lambda: False) ->
     app.state.gate, app.state.summarizer = Gate(service.db, service.why_unconfined), Summarizer(service)
     app.add_middleware(Guard, gate=app.state.gate, elsewhere=SECTIONS)
     answer_with_problems(app)
-
-    @app.get("/docs", include_in_schema=False)
-    async def api_page() -> HTMLResponse:
-        return HTMLResponse(API_PAGE)
 
     @app.get("/healthz")
     async def is_alive() -> dict[str, str]:

@@ -73,7 +73,8 @@ class Intake:
                 raise BadInput(
                     f"{_NO_FORM}. Only a job with inputs is one: -F script=@file.py -F inputs=@a.npz"
                 )
-            parts = {name: text.encode() for name, text in texts.items()} | files
+            parts = {name: text.encode() for name, text in texts.items()}
+            parts |= {name: file.content for name, file in files.items()}
             if strange := parts.keys() - {"script", "inputs", "options"}:
                 raise BadInput(
                     f"the form has a part {min(strange)[:80]}; it takes script, inputs and options"

@@ -31,6 +31,8 @@ class Parameter(Frozen):
     size: int | None
     read: bool
     written: bool
+    # Of an array of indices: the start and the stop of the values that are safe.
+    allowed: tuple[int, int] | None = None
 
 
 class Profile(Frozen):

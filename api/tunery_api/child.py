@@ -11,6 +11,7 @@ from tunery_core.evaluate import shape_of
 from tunery_core.hint_json import group_hints, own_fields
 from tunery_core.ir import dtype_of, roles
 from tunery_core.sandbox.child import serve
+from tunery_core.script.bounds import index_ranges
 from tunery_core.script.parse import parse
 from tunery_core.script.read import read
 from tunery_core.wire import Explanation, Json
@@ -34,6 +35,7 @@ def explain_workload(question: calls.OnDevice) -> Explanation:
 def profile_workload(question: calls.OnDevice) -> calls.Profile:
     analysis = analyze(parse(question.workload.script), question.sizes)
     inputs, outputs = roles(analysis.func)
+    safe = index_ranges(analysis.func, analysis.sizes)
     parameters = [
         calls.Parameter(
             dtype=dtype_of(param),
@@ -41,6 +43,7 @@ def profile_workload(question: calls.OnDevice) -> calls.Profile:
             size=analysis.sizes.get(param),
             read=param in inputs,
             written=param in outputs,
+            allowed=(safe[param].start, safe[param].stop) if param in safe else None,
         )
         for param in analysis.func.params
     ]

@@ -10,7 +10,7 @@ from starlette.types import Message
 from tunery_core import limits
 from tunery_core.errors import BadInput, TooLarge
 
-_FIELDS = 20
+_FIELDS = 100
 
 
 class Part(NamedTuple):
@@ -22,14 +22,14 @@ class Part(NamedTuple):
 
 async def read_form(
     request: Request, limit: int, most_files: int = 1
-) -> tuple[dict[str, str], dict[str, bytes]]:
+) -> tuple[dict[str, str], dict[str, Part]]:
     """Its texts, and its files. A file input that was left alone is not among them."""
     parts = await read_parts(request, limit, most_files)
     # A browser sends every line break as CRLF.
     texts = {
         part.name: part.content.decode().replace("\r\n", "\n") for part in parts if part.filename is None
     }
-    return texts, {part.name: part.content for part in parts if part.filename}
+    return texts, {part.name: part for part in parts if part.filename}
 
 
 async def read_parts(request: Request, limit: int, most_files: int) -> list[Part]:
@@ -48,7 +48,7 @@ async def read_parts(request: Request, limit: int, most_files: int) -> list[Part
         async with (
             asyncio.timeout(limits.BODY_SECONDS),
             Request(request.scope, receive).form(
-                max_files=most_files, max_fields=max(_FIELDS, most_files)
+                max_files=most_files, max_fields=max(_FIELDS, most_files), max_part_size=limit
             ) as form,
         ):
             for name, value in form.multi_items():

@@ -27,7 +27,7 @@ from tunery_db.records import LOCAL, Caller
 from tunery_db.tokens import Callers
 
 # They show no data.
-PUBLIC = frozenset({"/docs", "/openapi.json", "/healthz", "/readyz"})
+PUBLIC = frozenset({"/openapi.json", "/healthz", "/readyz"})
 _FROM_PROXIES = ("forwarded", "via", "x-forwarded-", "x-real-ip")
 _MARK_SECONDS = 60
 _ADVICE = "Its owner can make one: tunery token create NAME --role ROLE"

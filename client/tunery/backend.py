@@ -2,16 +2,15 @@
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Protocol
 
-from tunery_core import limits
 from tunery_core.devices import Device
 from tunery_core.dump.entries import Entry, Loaded, LoadRequest
 from tunery_core.errors import BadInput, Error
 from tunery_core.settings import Settings, load_settings
+from tunery_core.tuned_models import ListedModel, ModelRequest
 from tunery_core.upkeep import (
     AuditEntry,
     Change,
@@ -79,6 +78,9 @@ class Backend(Protocol):
     def trials(self, job: str) -> list[Trial]: ...
 
     def cancel(self, job: str) -> Job: ...
+
+    def save_model(self, request: ModelRequest, id: str | None = None) -> ListedModel:
+        """Without an `id`, as a new tuning."""
 
     def lookup(self, request: LookupRequest) -> list[Result | None]: ...
 
@@ -162,18 +164,6 @@ def _backend_for(settings: Settings) -> Backend:
     return Embedded(settings)
 
 
-def job_requests(script: str, shape: Mapping[str, Any] | None, **options: Any) -> list[JobRequest]:
-    """One for each combination of the sizes in `shape`."""
-    choices = {name: _sizes(name, sizes) for name, sizes in (shape or {}).items()}
-    shapes = list(itertools.islice(itertools.product(*choices.values()), limits.SHAPES + 1))
-    if len(shapes) > limits.SHAPES:
-        raise BadInput(f"shape: more than {limits.SHAPES} combinations of sizes")
-    fields = [
-        {"script": script, "shape": dict(zip(choices, sizes, strict=True)), **options} for sizes in shapes
-    ]
-    return [JobRequest.checked(given) for given in fields]
-
-
 def inputs_for(inputs: Sequence[Any] | Mapping[str, Any] | None) -> bytes | None:
     if inputs is None:
         return None
@@ -181,13 +171,6 @@ def inputs_for(inputs: Sequence[Any] | Mapping[str, Any] | None) -> bytes | None
     from tunery_core.arrays import inputs_file
 
     return inputs_file(inputs)
-
-
-def _sizes(name: str, given: Any) -> list[Any]:
-    sizes = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not sizes:
-        raise BadInput(f"shape: {name} has no size")
-    return [size for position, size in enumerate(sizes) if size not in sizes[:position]]
 
 
 @contextlib.contextmanager

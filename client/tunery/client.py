@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunery.backend import Backend, default_backend, follow, inputs_for, job_requests, submitted
+from tunery.backend import Backend, default_backend, follow, inputs_for, submitted
 from tunery.fallback import fallback_notice
 from tunery.models.report import ModelReport
 from tunery.result import Result, ResultSet
-from tunery.scripts import script_of, shapes_for
+from tunery.scripts import script_of
 from tunery_core import limits
 from tunery_core.errors import BadInput, Error, TuningFailed
+from tunery_core.requests import job_requests, shapes_for
 from tunery_core.script.functions import Function, functions_of
 from tunery_core.settings import load_settings
 from tunery_core.wire import (
@@ -167,6 +168,7 @@ class Client:
         retune: bool = False,
         priority: int = 0,
         project: str | None = None,
+        name: str | None = None,
         report: Callable[[ModelReport], object] | None = None,
     ) -> Any:
         """Returns a Relax module lowered and fused, with each kernel scheduled. `mod` is not changed.
@@ -178,13 +180,16 @@ class Client:
         Build it with `tvm.compile(tuned, tuned.attrs["target"])`. `trials` is for each kernel that takes a
         large share of the time; the others get fewer. `seconds` is for the whole model. A kernel that can't
         be tuned is left as it was. `report` is called with the outcome, in place of printing a table.
+        The dashboard lists the model under `name`.
         """
         from tunery.models import table, tuning
 
+        if not isinstance(name, str | None):
+            raise BadInput(f"name must be a string, not {type(name).__name__}")
         options: Json = {"trials": trials, "seconds": seconds, "retune": retune, "priority": priority}
         options["project"] = project or self._project
         asked = JobRequest.checked({"script": "", "target": _plain(target), "emulate": emulate, **options})
-        return tuning.tune_module(self._backend, mod, asked, shape, report or table.show_table, inputs)
+        return tuning.tune_module(self._backend, mod, asked, shape, report or table.show_table, inputs, name)
 
     def apply_best(
         self,

@@ -19,6 +19,7 @@ from tunery_core.plugins import rule_entry_points
 from tunery_core.queue import LocalDelivery
 from tunery_core.sandbox.parent import Sandbox
 from tunery_core.settings import READINGS, Settings
+from tunery_core.tuned_models import ListedModel, ModelRequest
 from tunery_core.wire import Job, JobRequest, RuleInfo, Target, every_item
 from tunery_db import fleet, jobs, names, tokens
 from tunery_db.database import Database, EmptyDatabase, NoDatabase
@@ -70,6 +71,10 @@ class Embedded(Service):
                 self.checked_inputs(request, inputs)
             self._open(create=True)
         return super().submit(request, caller, inputs=inputs)
+
+    def save_model(self, request: ModelRequest, id: str | None = None, caller: Caller = LOCAL) -> ListedModel:
+        own = request.model_copy(update={"project": request.project or self._project})
+        return super().save_model(own, id, caller)
 
     def warm_up(self) -> None:
         """Starts the children that a job for this CPU needs, side by side, and doesn't wait for them."""

@@ -17,6 +17,7 @@ from tunery_core.devices import Device
 from tunery_core.dump.entries import Entry, Loaded, LoadRequest
 from tunery_core.errors import BadInput, Denied, Error, NotFound, TooLarge, Unavailable
 from tunery_core.hosts import is_loopback
+from tunery_core.tuned_models import ListedModel, ModelRequest
 from tunery_core.upkeep import (
     AuditEntry,
     Change,
@@ -128,6 +129,11 @@ class Remote:
 
     def cancel(self, job: str) -> Job:
         return self._ask(Job, "POST", f"/v1/jobs/{_segment('job', job)}/cancel", patience=0)
+
+    def save_model(self, request: ModelRequest, id: str | None = None) -> ListedModel:
+        own = request.model_copy(update={"project": request.project or self._project})
+        method, path = ("PUT", f"/v1/models/{_segment('model', id)}") if id else ("POST", "/v1/models")
+        return self._ask(ListedModel, method, path, own, patience=0)
 
     def lookup(self, request: LookupRequest) -> list[Result | None]:
         return self.looked_up(request).results

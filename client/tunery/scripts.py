@@ -1,15 +1,12 @@
 """The text of whatever a caller hands in as a function, and the sizes that each function in it takes."""
 
 import os
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from tunery_core.errors import BadInput
-from tunery_core.script.functions import FILE_BYTES, Function, check_file_size
+from tunery_core.script.functions import FILE_BYTES, check_file_size
 from tunery_core.script.source import text_of
-
-Size = TypeVar("Size")
 
 ONNX_ADVICE = (
     "this is an ONNX model; run `tunery tune` on its file, which compares it with ONNX Runtime. "
@@ -46,17 +43,3 @@ def read_file(path: Path) -> str:
         raise BadInput(f"can't read {path}: {error.strerror}") from None
     check_file_size(len(data))
     return text_of(data)
-
-
-def shapes_for(functions: Sequence[Function], shape: Mapping[str, Size] | None) -> list[dict[str, Size]]:
-    """Each of several functions takes the dimensions that it has."""
-    if not isinstance(shape, Mapping | None):
-        raise BadInput('shape must be a dict, such as {"m": 16}')
-    shape = shape or {}
-    if len(functions) == 1:
-        return [dict(shape)]
-    known = sorted({name for function in functions for name in function.dimensions})
-    if unknown := [str(name) for name in shape if name not in known]:
-        have = f"their symbolic dimensions are {', '.join(known)}" if known else "their shapes are all fixed"
-        raise BadInput(f"shape names {', '.join(unknown)}, which none of the functions has; {have}")
-    return [{name: size for name, size in shape.items() if name in f.dimensions} for f in functions]

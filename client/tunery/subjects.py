@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunery.misses import listed_shapes
-from tunery.scripts import is_onnx, read_file, shapes_for
+from tunery.scripts import is_onnx, read_file
 from tunery_backends.shipping.manifest import plain_name
 from tunery_core.errors import BadInput
+from tunery_core.requests import shapes_for
 from tunery_core.script.functions import Function, functions_of
 from tunery_core.shapes import parse_shape
 

@@ -10,7 +10,7 @@ import typer
 
 from tunery import display, options
 from tunery.admin import AsJson
-from tunery.backend import default_backend, follow, inputs_for, job_requests, submitted
+from tunery.backend import default_backend, follow, inputs_for, submitted
 from tunery.fallback import fallback_notice
 from tunery.folder import check_folder
 from tunery.models.report import ModelReport
@@ -20,6 +20,7 @@ from tunery.result import ResultSet
 from tunery.scripts import is_onnx
 from tunery.subjects import ModelSubject, Subject, subjects_and_models_in, subjects_in
 from tunery_core.errors import BadInput, Error
+from tunery_core.requests import job_requests
 from tunery_core.settings import load_settings
 from tunery_core.wire import ExplainRequest, Explanation, Job, JobRequest, LookupRequest, Question, Result
 

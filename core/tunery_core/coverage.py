@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 from tunery_core.wire import Result, percentage
 
+# How the message of a trial begins that passed without running.
+_ONLY_COMPILED = "compiled, but "
+
 
 def sample_of(results: Sequence[Result]) -> str:
     """Ends a sentence that says where they were verified. It is empty if all of every output was."""
@@ -17,3 +20,15 @@ def sample_of(results: Sequence[Result]) -> str:
 
 def why_a_plan(result: Result) -> str:
     return f"was not checked in the emulator: {result.why_unchecked or 'it was too large'}"
+
+
+def trial_message(coverage: float | None, why_unchecked: str | None) -> str | None:
+    """Of one that passed in the emulator."""
+    if coverage is None:
+        return f"{_ONLY_COMPILED}not checked: {why_unchecked}"
+    return f"checked on {percentage(coverage)} of the output" if coverage < 1 else None
+
+
+def only_compiled(message: str | None) -> bool:
+    """From the message of a trial that passed, which may quote its twin's."""
+    return _ONLY_COMPILED in (message or "")

@@ -35,6 +35,10 @@ DEFAULT_TRIALS = 32
 DEFAULT_EMULATED_TRIALS = 4
 TRIALS = 4096
 SHAPES = 256
+# Of a model's record: its kernels times its shapes, and its texts.
+MODEL_KERNELS = 20_000
+NAME_CHARACTERS = 200
+NOTE_CHARACTERS = 2000
 # Of one token, or one request.
 PROJECTS = 100
 SECONDS = 7 * 24 * 3600

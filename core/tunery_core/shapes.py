@@ -1,5 +1,6 @@
 """Values of symbolic dimensions: given by name, stored by position."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from tunery_core.errors import BadInput
@@ -8,11 +9,11 @@ Sizes = tuple[int, ...]
 
 
 def parse_shape(texts: Iterable[str]) -> dict[str, list[int]]:
-    """Reads `m=1,16` and `m=16,n=8`, as the command line and the query spell a shape."""
+    """Reads `m=1,16`, `m=16,n=8` and `m=16 n=8`, as commands, queries and pages spell a shape."""
     shape: dict[str, list[int]] = {}
     for text in texts:
         name = ""
-        for part in text.split(","):
+        for part in re.split(r",|(?<=\d)\s+(?=[^\W\d])", text):
             if "=" in part:
                 name, part = (side.strip() for side in part.split("=", 1))
             if not name.isidentifier() or not part.strip().isdecimal() or len(part) > 20:

@@ -9,6 +9,7 @@ from tunery_core.upkeep import Deleted
 from tunery_db import audit, shapes, tables
 from tunery_db.database import Database, erase
 from tunery_db.jobs import end_each
+from tunery_db.models import forget_kernel
 from tunery_db.names import is_seen, names_of
 from tunery_db.paging import where_given
 from tunery_db.records import Projects, Slot
@@ -47,6 +48,8 @@ def _erase(connection: sa.Connection, key: str, projects: Projects, by: str) -> 
     _hand_on_searches(connection, rows(jobs))
     connection.execute(batches.update().where(batches.c.job.in_(own_jobs)).values(job=None, naming=None))
     trial_count = erase(connection, trials, trials.c.job.in_(own_jobs))
+    erase(connection, tables.races, tables.races.c.job.in_(own_jobs))
+    forget_kernel(connection, key, projects)
     job_count = erase(connection, jobs, rows(jobs))
     for table in (tables.summaries, tables.changes, tables.shapes, tables.spellings, tables.names):
         erase(connection, table, rows(table))

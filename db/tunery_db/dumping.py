@@ -16,6 +16,7 @@ from tunery_core.dump.entries import (
     Entry,
     JobEntry,
     LaterName,
+    ModelEntry,
     StoredResult,
     TrialEntry,
     WorkloadEntry,
@@ -28,14 +29,16 @@ from tunery_db.paging import page, where_given
 from tunery_db.records import Projects, Slot, sizes_of
 from tunery_db.results import SHARED, in_slot
 from tunery_db.spellings import spellings_of
-from tunery_db.tables import bests, devices, jobs, results, trials, workloads
+from tunery_db.tables import bests, devices, jobs, models, races, results, trials, workloads
 
 Model = TypeVar("Model", bound=Input)
 _NO_SEARCH: dict[str, Any] = {
     **{"kind": "job", "status": "succeeded", "sender": "dump", "rules": {}},
     **dict.fromkeys(["retune", "given_inputs"], False),
-    **dict.fromkeys(["trials", "trials_total", "priority", "worked"], 0),
-    **dict.fromkeys(["seconds", "hints", "pruned", "searched", "error", "started_at"]),
+    **dict.fromkeys(["trials", "trials_total", "trials_before", "priority", "worked"], 0),
+    **dict.fromkeys(
+        ["seconds", "hints", "pruned", "searched", "error", "started_at", "cancellations", "races"]
+    ),
 }
 
 
@@ -75,7 +78,7 @@ def dump_page(db: Database, cursor: str | None, projects: Projects = None) -> Pa
     with db.snapshot() as connection:
         if cursor is None:
             section, began, after = 0, float(connection.execute(sa.select(Now())).scalar_one()), None
-        elif parts := re.fullmatch(r"([0-4]):(\d{1,12}\.\d+):(.*)", cursor):
+        elif parts := re.fullmatch(r"([0-5]):(\d{1,12}\.\d+):(.*)", cursor):
             section, began, after = int(parts[1]), float(parts[2]), parts[3] or None
         else:
             raise BadInput("cursor: pass the `next` of the page before, as it was returned")
@@ -125,7 +128,8 @@ def _jobs(connection: sa.Connection, scope: _Scope, after: str | None) -> Page[A
         result = _result(connection, row.result, scope) if row.result else None
         return _entry(JobEntry, row, kind="job", sizes=Slot.of(row).sizes, result=result)
 
-    return page(connection, sa.select(jobs).where(scope.jobs), jobs.c.number, entry, 200, after)
+    query = sa.select(jobs, races.c.timings.label("races")).outerjoin(races).where(scope.jobs)
+    return page(connection, query, jobs.c.number, entry, 200, after)
 
 
 def _strays(connection: sa.Connection, scope: _Scope, after: str | None) -> Page[Any]:
@@ -162,6 +166,14 @@ def _trials(connection: sa.Connection, scope: _Scope, after: str | None) -> Page
     )
 
 
+def _models(connection: sa.Connection, scope: _Scope, after: str | None) -> Page[Any]:
+    ended = models.c.status != "running", models.c.created_at <= scope.began
+    query = sa.select(models).where(*ended, *where_given(models, project=scope.projects))
+    return page(
+        connection, query, models.c.number, lambda row: _entry(ModelEntry, row, kind="model"), 50, after
+    )
+
+
 def _entry(model: type[Model], row: Any, **given: Any) -> Model:
     fields = {field: getattr(row, field) for field in model.model_fields if field not in given}
     # SQLite keeps a NUL in the last words of a crashed child, and PostgreSQL could not.
@@ -177,4 +189,5 @@ _SECTIONS: list[Callable[[sa.Connection, _Scope, str | None], Page[Any]]] = [
     _jobs,
     _strays,
     _trials,
+    _models,
 ]

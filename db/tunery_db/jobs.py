@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
@@ -20,6 +20,9 @@ from tunery_db.records import LOCAL, Caller, Order, Projects, Slot, TaskKind, di
 from tunery_db.results import WHY_UNSERVED, read_result
 from tunery_db.shapes import refresh
 from tunery_db.tables import batches, bests, calls, inputs, jobs, results, shapes, tasks, trials
+
+# Which requests for a job are taken back. With "one", an admin who made none takes back everyone's.
+Cancelled = Literal["one", "own", "everyone's"]
 
 _FROM_THE_DATABASE = {"cached": True, "trials_total": 0}
 _of_job = trials.c.job == jobs.c.id
@@ -157,21 +160,28 @@ def in_flight(db: Database, among: Collection[str]) -> set[str]:
         return set(connection.execute(query).scalars())
 
 
-def cancel(db: Database, job: str, caller: Caller = LOCAL) -> Job:
-    """Takes back one of the caller's requests for the job. It ends when none is left, and its trials stay.
-
-    An admin who made none ends it for everyone.
-    """
+def cancel(db: Database, job: str, caller: Caller = LOCAL, what: Cancelled = "one") -> Job:
+    """The job ends when no request for it is left, and its trials stay."""
     flying = jobs.c.id == job, jobs.c.in_flight.is_not(None), *where_given(jobs, project=caller.projects)
-    own = sa.select(calls.c.id).where(calls.c.job == job, calls.c.sender == caller.name).limit(1)
+    held = (
+        sa.select(jobs.c.callers, jobs.c.cancellations, Now().label("now")).where(*flying).with_for_update()
+    )
+    theirs = sa.select(calls.c.id).where(calls.c.job == job, calls.c.sender == caller.name)
     with db.write() as connection:
-        if callers := connection.execute(sa.select(jobs.c.callers).where(*flying).with_for_update()).scalar():
-            if call := connection.execute(own).scalar():
-                connection.execute(calls.delete().where(calls.c.id == call))
-            elif caller.role != "admin":
+        if row := connection.execute(held).first():
+            own = connection.execute(theirs).scalars().all()
+            for_all = what == "everyone's" or (what == "one" and not own)
+            if for_all and caller.role != "admin":
                 raise Denied(f"job {job} was asked for by someone else; only they or an admin can cancel it")
-            left = callers - 1 if call else 0
-            connection.execute(jobs.update().where(jobs.c.id == job).values(callers=left))
+            taken = own[:1] if what == "one" else own
+            connection.execute(calls.delete().where(calls.c.id.in_(taken)))
+            left, noted = 0 if for_all else row.callers - len(taken), row.cancellations
+            if for_all or (taken and taken == own):
+                others = (earlier for earlier in noted or () if earlier["by"] != caller.name)
+                noted = [*others, {"by": caller.name, "for_all": for_all, "at": row.now}]
+            connection.execute(
+                jobs.update().where(jobs.c.id == job).values(callers=left, cancellations=noted)
+            )
             if not left:
                 end(connection, job, "cancelled")
         return _read(connection, job, caller.projects)

@@ -18,6 +18,7 @@ from tunery_core.devices import EMULATED, Device
 from tunery_core.errors import Error
 from tunery_core.hint_json import rules_in
 from tunery_core.queue import queue_of
+from tunery_core.races import Races
 from tunery_core.wire import Candidate, RuleInfo, Workload
 from tunery_db import audit, results, shapes, withdrawals
 from tunery_db.database import Database, Now
@@ -25,7 +26,7 @@ from tunery_db.fleet import has_rules
 from tunery_db.jobs import add_task, end
 from tunery_db.names import lock_results
 from tunery_db.records import Build, Order, Outcome, Rival, Slot, Task, Winner, digest
-from tunery_db.tables import bests, devices, jobs, shares, tallies, tasks, trials, workers, workloads
+from tunery_db.tables import bests, devices, jobs, races, shares, tallies, tasks, trials, workers, workloads
 
 LEASE_SECONDS = 10.0
 
@@ -184,11 +185,14 @@ class Ledger:
             note = f"set aside by a later job until it passes the checks again: {cause}"
             withdrawals.set_aside(connection, task.order.slot, result, note)
 
-    def finish_plan(self, task: Task, batches: Sequence[Sequence[Candidate]], trials_total: int) -> None:
+    def finish_plan(
+        self, task: Task, batches: Sequence[Sequence[Candidate]], trials_total: int, trials_before: int = 0
+    ) -> None:
         """Queues the next round or, with no batches, the final."""
+        counts = {"trials_total": trials_total, "trials_before": trials_before}
         with self._holding(task) as connection:
             connection.execute(tasks.delete().where(tasks.c.id == task.id))
-            connection.execute(jobs.update().where(jobs.c.id == task.job).values(trials_total=trials_total))
+            connection.execute(jobs.update().where(jobs.c.id == task.job).values(counts))
             for batch in batches:
                 named = {name for candidate in batch for name in rules_in(candidate.hint)}
                 needs = {name: version for name, version in task.order.rules.items() if name in named}
@@ -209,7 +213,13 @@ class Ledger:
                 add_task(connection, task.job, "plan", [], task.order.rules)
 
     def succeed(
-        self, task: Task, winner: Winner, is_best: bool, rival: Rival | None, searched: int | None
+        self,
+        task: Task,
+        winner: Winner,
+        is_best: bool,
+        rival: Rival | None,
+        searched: int | None,
+        raced: Races | None = None,
     ) -> None:
         with self._holding(task) as connection:
             lock_results(connection, task.order.workload.key)
@@ -231,6 +241,8 @@ class Ledger:
                     is_met = rival is not None and rival.result == unmet
                     beaten = Rival(unmet) if unmet and winner.verified_on and not is_met else rival
                     results.promote(self.db, connection, place, result, beaten, "final")
+            if raced:
+                connection.execute(races.insert().values(job=task.job, timings=raced.model_dump()))
             end(connection, task.job, "succeeded", result=result, searched=searched)
             shapes.refresh(connection, [task.order.workload.key])
 

@@ -12,19 +12,20 @@ from tunery_core.dump.entries import (
     JobEntry,
     LaterName,
     Loaded,
+    ModelEntry,
     TrialEntry,
     WorkloadEntry,
 )
 from tunery_core.errors import BadInput
 from tunery_core.wire import Workload
-from tunery_db import audit, shapes, spellings, summaries
+from tunery_db import audit, models, shapes, spellings
 from tunery_db.database import Database
 from tunery_db.fleet import add_device
-from tunery_db.names import add_name, hold_workload, lock_results
+from tunery_db.names import add_name, hold_workload, lock_each, lock_results
 from tunery_db.outdated import OUTDATED, is_outdated
 from tunery_db.records import LOCAL, Slot, digest
 from tunery_db.results import SERVED, fastest_of, in_slot, own_best, promote
-from tunery_db.tables import bests, devices, jobs, results, trials, workloads
+from tunery_db.tables import bests, devices, jobs, races, results, trials, workloads
 from tunery_db.withdrawals import find_heir, reopen_searches, set_twins_aside, strike, withdrawn_scripts
 
 _SCRIPT = sa.select(workloads.c.script).where(workloads.c.key == sa.bindparam("key"))
@@ -59,11 +60,12 @@ def _load_each(db: Database, entries: Sequence[Entry]) -> Iterator[Loaded]:
                 yield _load_workload(db, entry)
             elif isinstance(entry, JobEntry):
                 yield _load_job(db, entry)
+            elif isinstance(entry, ModelEntry):
+                yield Loaded(models=models.load(db, entry))
             else:
                 waiting.append(entry)
         if waiting:
             yield _load_trials(db, waiting)
-            summaries.mark_stale(db, {trial.job for trial in waiting})
 
 
 def _load_workload(db: Database, entry: WorkloadEntry) -> Loaded:
@@ -93,8 +95,10 @@ def _load_job(db: Database, job: JobEntry) -> Loaded:
         table = results if job.stands_in else jobs
         if connection.execute(sa.select(table.c.id).where(table.c.id == job.id)).first():
             return loaded
-        row = job.model_dump(exclude={"kind", "result"}) | slot.columns()
+        row = job.model_dump(exclude={"kind", "result", "races"}) | slot.columns()
         connection.execute(jobs.insert().values(**row, payer=job.sender, cached=False, callers=0))
+        if job.races:
+            connection.execute(races.insert().values(job=job.id, timings=job.races.model_dump()))
         named = Workload(key=job.workload, name=job.name, symbols=job.symbols, script="")
         add_name(db, connection, job.project, named, job.created_at)
         return loaded + Loaded(jobs=1) + (_load_result(db, connection, slot, job) if job.result else Loaded())
@@ -150,9 +154,7 @@ def _load_trials(db: Database, entries: list[TrialEntry]) -> Loaded:
     named = {entry.job for entry in entries}
     ended = sa.select(jobs.c.id, jobs.c.pruned).where(jobs.c.id.in_(named), jobs.c.ended_at.is_not(None))
     with db.write() as connection:
-        theirs = workloads.c.key.in_(sa.select(jobs.c.workload).where(jobs.c.id.in_(named)))
-        in_order = sa.select(workloads.c.key).where(theirs).order_by(workloads.c.key)
-        connection.execute(in_order.with_for_update(key_share=True))
+        lock_each(connection, sa.select(jobs.c.workload).where(jobs.c.id.in_(named)))
         # The lock keeps a prune from coming in between.
         pruned = {
             job.id: job.pruned for job in connection.execute(ended.order_by(jobs.c.number).with_for_update())

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from tunery_core.errors import NotFound
 from tunery_core.wire import Page, Workload
 from tunery_db.database import Database, Now
-from tunery_db.paging import page, where_given
+from tunery_db.paging import page, values_of, where_given
 from tunery_db.records import Projects
 from tunery_db.tables import bests, names, workloads
 
@@ -37,6 +37,12 @@ def lock_results(connection: sa.Connection, workload: str) -> None:
     )
 
 
+def lock_each(connection: sa.Connection, keys: Any) -> None:
+    """As `lock_results`, for several, in an order that all agree on."""
+    in_order = sa.select(workloads.c.key).where(workloads.c.key.in_(keys)).order_by(workloads.c.key)
+    connection.execute(in_order.with_for_update(key_share=True))
+
+
 def add_name(
     db: Database, connection: sa.Connection, project: str, workload: Workload, created_at: Any = None
 ) -> None:
@@ -49,6 +55,12 @@ def add_name(
         db.insert(names).values(**row, symbols=workload.symbols, created_at=since).on_conflict_do_nothing()
     )
     connection.execute(bests.update().where(bests.c.workload == workload.key).values(summarized=None))
+
+
+def all_projects(db: Database) -> list[str]:
+    """Those that have sent anything."""
+    with db.read() as connection:
+        return values_of(connection, names.c.project)
 
 
 def names_of(connection: sa.Connection, keys: Collection[str], projects: Projects) -> list[Any]:

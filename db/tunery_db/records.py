@@ -236,3 +236,4 @@ class Winner:
     # The withdrawn results of the same script, at whose sizes it was checked too.
     cleared: list[str] | None = None
     contended: bool = False
+    gain: float | None = None

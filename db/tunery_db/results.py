@@ -181,6 +181,8 @@ def store_result(connection: sa.Connection, order: Order, winner: Winner) -> str
         renewed += ["verified_on", "coverage", "why_unchecked", "source"]
     if known.loaded or (known.contended and not winner.contended):
         renewed += ["latency_ms", "estimated_ms", "contended"]
+    if known.loaded or (winner.gain and ("latency_ms" in renewed or not known.gain)):
+        renewed += ["gain"]
     checked |= {field: getattr(winner, field) for field in renewed} | {"loaded": False, "set_aside": None}
     connection.execute(results.update().where(results.c.id == known.id).values(checked))
     if len(renewed) > 1:
@@ -193,7 +195,7 @@ def store_result(connection: sa.Connection, order: Order, winner: Winner) -> str
 def _stored_as(connection: sa.Connection, order: Order, winner: Winner) -> Any:
     """The best comes first. A job that names its hints is answered with one of them."""
     is_best = sa.exists().where(order.slot.matches(bests), bests.c.result == results.c.id)
-    columns = results.c["id", "hint", "pass_config", "target", "coverage", "loaded", "contended"]
+    columns = results.c["id", "hint", "pass_config", "target", "coverage", "loaded", "contended", "gain"]
     same = (
         in_slot(results, order.slot),
         SHARED,

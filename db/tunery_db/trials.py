@@ -6,12 +6,13 @@ from typing import Any
 import sqlalchemy as sa
 
 from tunery_core.hint_json import rules_in
+from tunery_core.races import Races
 from tunery_core.shapes import Sizes
 from tunery_core.wire import Json, Page, Trial
 from tunery_db.database import Database
 from tunery_db.paging import page, where_given
 from tunery_db.records import Order, Slot, digest
-from tunery_db.tables import jobs, trials
+from tunery_db.tables import jobs, races, trials
 
 
 def list_trials(
@@ -39,6 +40,13 @@ def wrong_at(db: Database, slot: Slot, hint: Json, code: str | None) -> set[Size
 
 def job_trials(db: Database, job: str) -> list[Trial]:
     return _trials(db, trials.c.job == job)
+
+
+def races_of(db: Database, among: Collection[str]) -> dict[str, Races]:
+    """By job. One that was emulated, or ran under an earlier release, has none."""
+    with db.read() as connection:
+        rows = connection.execute(sa.select(races).where(races.c.job.in_(among)))
+        return {row.job: Races.model_validate(row.timings) for row in rows}
 
 
 def slot_trials(db: Database, order: Order) -> list[Trial]:

@@ -22,6 +22,7 @@ from tunery_models.source import Noise, Source
 
 class RelaxSource(Source):
     peer = "the module as it was given"
+    front_end = "relax"
 
     def __init__(self, mod: Module, entry: str) -> None:
         self._module, self.entry = mod, entry

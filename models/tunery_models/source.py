@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tunery_core.tensors import Array
+from tunery_core.tuned_models import FrontEnd
 from tunery_models.graph import Module
 
 
@@ -28,6 +29,7 @@ class Source(ABC):
 
     # Who computes the expected outputs, for messages.
     peer: str
+    front_end: ClassVar[FrontEnd]
     entry = "main"
 
     @property
@@ -53,6 +55,11 @@ class Source(ABC):
 
         Returns that model and its arguments, or None if there is no quantiser.
         """
+        return None
+
+    @property
+    def name(self) -> str | None:
+        """The model's own, if it has one."""
         return None
 
     @property

@@ -1,6 +1,7 @@
 """An analysis and a plan as plain data, for `tunery explain`."""
 
 from tunery_core.devices import Device
+from tunery_core.traffic import touched_bytes
 from tunery_core.wire import Explanation, Json
 from tunery_rules.analysis.access import Access, Iterator
 from tunery_rules.analysis.function import Analysis
@@ -26,7 +27,7 @@ def describe(key: str, analysis: Analysis, device: Device) -> Explanation:
         device=device.name,
         pattern=analysis.pattern,
         flops=analysis.flops,
-        bytes=analysis.bytes,
+        bytes=touched_bytes(analysis.func, analysis.sizes),
         no_normal_form=analysis.no_normal_form,
         blocks=[_block(analysis, block, device) for block in analysis.blocks],
         not_applicable={},

@@ -33,8 +33,8 @@ def leaders(*times):
 
 def test_a_heat_brings_forward_a_kernel_whose_trial_met_a_slow_moment():
     trials = leaders((1.0, 1.1), (1.01, 1.2), (1.02, 1.05), (1.4, 0.9), (1.6, 0.1))
-    assert after_heat(Track(), trials, 3) == [trials[position] for position in (3, 2, 0, 1, 4)]
-    assert after_heat(Track(busy=True), trials, 3) == trials
+    assert after_heat(Track(), trials, 3)[0] == [trials[position] for position in (3, 2, 0, 1, 4)]
+    assert after_heat(Track(busy=True), trials, 3)[0] == trials
 
 
 @pytest.mark.parametrize(
@@ -50,13 +50,13 @@ def test_a_heat_brings_forward_a_kernel_whose_trial_met_a_slow_moment():
 )
 def test_the_order_stands_where_a_heat_can_tell_nothing(trials):
     track = Track()
-    assert after_heat(track, trials, 3) == trials
+    assert after_heat(track, trials, 3)[0] == trials
     assert track.races == []
 
 
 def test_a_heat_of_slow_kernels_takes_as_many_as_it_has_time_for():
     trials = leaders(*((100 + place, 100 - place) for place in range(8)))
-    assert after_heat(Track(), trials, 3) == [*trials[3::-1], *trials[4:]]
+    assert after_heat(Track(), trials, 3)[0] == [*trials[3::-1], *trials[4:]]
 
 
 def test_a_slow_spell_that_begins_in_the_middle_of_a_race_does_not_turn_it():

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tunery_backends.registry import BACKENDS
+from tunery_core.coverage import trial_message
 from tunery_core.errors import BadInput
 from tunery_core.sandbox.parent import ChildFault, Sandbox
 from tunery_core.shapes import Sizes
-from tunery_core.wire import Candidate, Footprint, Json, Plan, Trial, percentage
+from tunery_core.wire import Candidate, Footprint, Json, Plan, Trial
 from tunery_db.records import Build, Outcome, digest
 from tunery_worker import calls
 from tunery_worker.blame import Rejected, candidate_step, discreet, job_step
@@ -194,7 +195,8 @@ class Examiner:
         alike = itertools.groupby(self.cases().for_all, lambda case: case.given)
         verdicts = [self.check(kernel, *cases) for _, cases in alike]
         if device.emulated:
-            return Outcome("ok", _how_far(calls.weakest(verdicts)))
+            verdict = calls.weakest(verdicts)
+            return Outcome("ok", trial_message(verdict.coverage, verdict.why_unchecked))
         return self.time(kernel, leading_ms)
 
     def _ready(self, kernels: Sequence[calls.Kernel], case: calls.Case) -> float:
@@ -217,12 +219,6 @@ class Examiner:
     def _notice_a_new_child(self) -> None:
         if self._child is None or self._child != self._sandbox.process_id:
             self._child, self._built, self._prepared = self._sandbox.process_id, set(), {}
-
-
-def _how_far(verdict: calls.Verdict) -> str | None:
-    if verdict.coverage is None:
-        return f"compiled, but not checked: {verdict.why_unchecked}"
-    return f"checked on {percentage(verdict.coverage)} of the output" if verdict.coverage < 1 else None
 
 
 def _as_before(twin: Trial) -> Outcome:

@@ -3,41 +3,32 @@
 For an emulated device nothing is timed, and they are ranked by their estimates.
 """
 
-import math
 from collections import Counter
-from typing import NamedTuple
+from dataclasses import replace
 
 from tunery_core import limits
 from tunery_core.devices import target_for
-from tunery_core.wire import Resources, Result, Trial
+from tunery_core.races import Races
+from tunery_core.wire import Result, Trial
 from tunery_db import results
 from tunery_db.ledger import Ledger
 from tunery_db.records import Rival, Task, Winner
-from tunery_worker.blame import Mishap, Rejected
+from tunery_worker.blame import Rejected
 from tunery_worker.calls import weakest
-from tunery_worker.examiner import Examiner
+from tunery_worker.examiner import Examiner, Race
 from tunery_worker.finalists import Finalist, Qualifier, stored_kernel
-from tunery_worker.races import DRIFT, after_heat, final_race, paced, wins_clearly
+from tunery_worker.races import DRIFT, after_heat, duel, standings, wins_clearly
+from tunery_worker.ranking import Ranking, Timing, promise, rank
 from tunery_worker.rounds import known_trials, search_of, searched_rules
 
 _FINALISTS = 3
-
-
-class Timing(NamedTuple):
-    """In their order, the quiet come first."""
-
-    contended: bool
-    ms: float
-    # From this final, however busy the machine was: its latency, and its time in each round.
-    raced_ms: float
-    rounds: list[float]
 
 
 def run_final(ledger: Ledger, task: Task, examiner: Examiner) -> None:
     slot, symbols, emulated = task.order.slot, task.order.workload.symbols, task.order.device.emulated
     # Estimates don't change in a final, so there the first leader to pass its checks is the winner.
     known, count = known_trials(ledger, task), 1 if emulated else _FINALISTS
-    waiting = after_heat(examiner, _leaders(known), count)
+    waiting, heat = after_heat(examiner, leaders := _leaders(known), count)
     qualifier, finalists = Qualifier(ledger, task, examiner), list[Finalist]()
     while waiting and all(finalist.is_plan for finalist in finalists):
         close = [t for t in waiting[:count] if (t.latency_ms or 0) <= DRIFT * (waiting[0].latency_ms or 0)]
@@ -55,80 +46,73 @@ def run_final(ledger: Ledger, task: Task, examiner: Examiner) -> None:
         ledger.fail(task, _why_nothing_passed(known_trials(ledger, task)))
         return
 
-    try:
-        latency = {} if emulated else _time(examiner, finalists, len(known), standing)
-    except Rejected as rejected:
-        # Alone, each shows whether it was the cause.
-        for finalist in finalists:
-            try:
-                _time(examiner, [finalist], len(known), standing)
-            except Rejected as own_fault:
-                qualifier.reject(finalist.entry, finalist.kernel, own_fault)
-        raise Mishap(str(rejected)) from None
-    ranked = sorted(finalists, key=lambda f: _promise_of(examiner, f) if emulated else latency[f])
-    ranked.sort(key=lambda finalist: finalist.is_plan)
-    holder = next((f for f in finalists if standing and f.kernel == stored_kernel(standing)), None)
-    if holder and not _unseats(examiner, ranked[0], holder, latency):
-        ranked.sort(key=lambda finalist: finalist is not holder)
-    # A job that names its hints is answered with one of them, even if the standing best stays ahead.
-    winner = next(finalist for finalist in ranked if finalist in own or not task.order.hints)
+    def ranked() -> Ranking:
+        # A job that names its hints is answered with one of them, even if the standing best stays ahead.
+        eligible = own if task.order.hints else finalists
+        return rank(examiner, qualifier, finalists, eligible, standing, len(known))
+
+    ranking = ranked()
+    first = None if task.order.hints else _first_candidate(known_trials(ledger, task), leaders)
+    met = None if emulated or not first else _duel(examiner, ranking.winner, first, finalists)
+    # Its trial met a slow moment, so it gets the place in the final that it missed.
+    if (
+        first
+        and met
+        and wins_clearly(met.timings[1], met.timings[0])
+        and (late := qualifier.qualify([first]))
+    ):
+        own += late
+        finalists += late
+        ranking, met = ranked(), None
+    winner, holder, latency = ranking.winner, ranking.holder, ranking.latency
+    races = ranking.race and Races(
+        heat=heat,
+        final=standings(ranking.race, [finalist.entry.hint for finalist in finalists]),
+        duel=standings(met, [winner.entry.hint, first.hint]) if met and first else None,
+        winner=winner.entry.hint,
+        why=ranking.why,
+        latency_ms=latency[winner].ms,
+        standing=holder and holder.entry.hint,
+        first=first and first.hint,
+    )
     raced = (latency[winner].raced_ms, latency[holder].raced_ms) if holder and latency else ()
-    described = _describe(examiner, task, winner, latency.get(winner))
+    described = replace(
+        _describe(examiner, task, winner, latency.get(winner)), gain=races.gain if races else None
+    )
     searched = None if apart or task.order.hints else _searched(ledger, task, examiner)
     examiner.forget()
     # The standing best may be here under another hint, and doesn't give way to itself.
-    is_best = winner is ranked[0] and not (winner is holder and task.order.hints)
-    ledger.succeed(task, described, is_best, Rival(standing.id, *raced) if standing else None, searched)
+    is_best = ranking.why != "asked" and not (winner is holder and task.order.hints)
+    rival = Rival(standing.id, *raced) if standing else None
+    ledger.succeed(task, described, is_best, rival, searched, races or None)
 
 
-def _unseats(examiner: Examiner, leader: Finalist, holder: Finalist, latency: dict[Finalist, Timing]) -> bool:
-    """A team's builds change with the best, so a newcomer must be better beyond doubt."""
-    if leader.is_plan != holder.is_plan:
-        return holder.is_plan
-    if not latency:
-        return _promise_of(examiner, leader) < _promise_of(examiner, holder)
-    return wins_clearly(latency[leader].rounds, latency[holder].rounds)
+def _first_candidate(known: list[Trial], leaders: list[Trial]) -> Trial | None:
+    """What a gain is over: the first that still counts as passed, as the leader that has its code."""
+    first = next((trial.code or trial.id for trial in known if trial.status == "ok"), None)
+    return next((trial for trial in leaders if (trial.code or trial.id) == first), None)
+
+
+def _duel(examiner: Examiner, winner: Finalist, first: Trial, finalists: list[Finalist]) -> Race | None:
+    """None if the two have met in the final, or can't be timed."""
+    if any(finalist.entry.hint == first.hint for finalist in finalists):
+        return None
+    try:
+        kernels = [winner.kernel, examiner.draft(first.hint)[0]]
+        return duel(examiner, kernels, [winner.entry.latency_ms or 0, first.latency_ms or 0])
+    except Rejected:
+        return None
 
 
 def _leaders(trials: list[Trial]) -> list[Trial]:
     """Those that passed, the best first, and each code once."""
     distinct: dict[str | int, Trial] = {}
     for trial in sorted(
-        trials, key=lambda t: (t.contended, t.latency_ms or 0, _promise(t.resources, t.estimated_ms))
+        trials, key=lambda t: (t.contended, t.latency_ms or 0, promise(t.resources, t.estimated_ms))
     ):
         if trial.status == "ok":
             distinct.setdefault(trial.code or trial.id, trial)
     return list(distinct.values())
-
-
-def _promise(resources: Resources | None, estimated_ms: float | None) -> tuple[bool, float]:
-    """The order of what was not timed. An estimate knows nothing of spills."""
-    return bool(resources and resources.spill_bytes), estimated_ms or math.inf
-
-
-def _promise_of(examiner: Examiner, finalist: Finalist) -> tuple[bool, float]:
-    """Worked out afresh, since the standing best may have an older policy's estimate."""
-    (built,), (candidate,) = examiner.build([finalist.kernel]), examiner.estimate([finalist.entry.hint])
-    return _promise(built.resources, candidate.estimated_ms)
-
-
-def _time(
-    examiner: Examiner, finalists: list[Finalist], trials: int, standing: Result | None
-) -> dict[Finalist, Timing]:
-    """On a busy machine, whoever has a timing from a quiet one keeps that."""
-    kernels, expected_ms = [f.kernel for f in finalists], [f.entry.latency_ms or 0 for f in finalists]
-    race = final_race(examiner, kernels, expected_ms, trials)
-    # The load may have ended during the race.
-    if race.contended and not examiner.time(kernels[0], expected_ms[0] / 2).contended:
-        race = final_race(examiner, kernels, expected_ms, trials)
-    each = zip(finalists, paced(race), race.timings, strict=True)
-    timings = {finalist: Timing(race.contended, ms, ms, rounds) for finalist, ms, rounds in each}
-    for finalist in finalists if race.contended else ():
-        same = [standing] if standing and stored_kernel(standing) == finalist.kernel else []
-        quiet = (entry.latency_ms for entry in (*same, finalist.entry) if not entry.contended)
-        if (ms := next(quiet, None)) is not None:
-            timings[finalist] = timings[finalist]._replace(contended=False, ms=ms)
-    return timings
 
 
 def _describe(examiner: Examiner, task: Task, winner: Finalist, timing: Timing | None) -> Winner:

@@ -6,7 +6,8 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tunery_core.wire import Trial
+from tunery_core.races import Entrant, Standings
+from tunery_core.wire import Json, Trial
 from tunery_worker.blame import Rejected
 from tunery_worker.calls import Kernel
 from tunery_worker.examiner import Examiner, Race
@@ -38,8 +39,8 @@ class _Length(NamedTuple):
     total_ms: float
 
 
-def after_heat(examiner: Examiner, leaders: list[Trial], places: int) -> list[Trial]:
-    """`leaders` in a surer order, if more of them are level than the final has `places`."""
+def after_heat(examiner: Examiner, leaders: list[Trial], places: int) -> tuple[list[Trial], Standings | None]:
+    """`leaders` in a surer order, if more of them are level than the final has `places`; and the heat."""
     seen_ms = [trial.latency_ms for trial in leaders[:_HEAT_SIZE] if trial.latency_ms]
     expected_ms = [
         ms
@@ -47,18 +48,18 @@ def after_heat(examiner: Examiner, leaders: list[Trial], places: int) -> list[Tr
         if ms <= DRIFT * seen_ms[0] and 2 * round_ms * _LEAST_ROUNDS <= _MOST_MS
     ]
     if len(level := leaders[: len(expected_ms)]) <= places:
-        return leaders
+        return leaders, None
     try:
         examiner.compile_ahead([trial.hint for trial in level])
         kernels = [examiner.draft(trial.hint)[0] for trial in level]
         heat = _raced(examiner, kernels, expected_ms, _Length(_HEAT_STAGE, _HEAT_ROUNDS, 0), places)
     except Rejected:
         # If the one at fault reaches the final, it is named there.
-        return leaders
+        return leaders, None
     if heat.contended and not all(trial.contended for trial in level):
-        return leaders
+        return leaders, None
     order = sorted(range(len(level)), key=paced(heat).__getitem__)
-    return [level[position] for position in order] + leaders[len(level) :]
+    return [level[at] for at in order] + leaders[len(level) :], standings(heat, [t.hint for t in level])
 
 
 def final_race(
@@ -67,6 +68,17 @@ def final_race(
     """After a search of so many `trials`."""
     length = _Length(_FINAL_STAGE, _FINAL_ROUNDS, min(_MS_PER_TRIAL * trials, _MOST_MS))
     return _raced(examiner, kernels, expected_ms, length, 1)
+
+
+def duel(examiner: Examiner, kernels: Sequence[Kernel], expected_ms: Sequence[float]) -> Race:
+    """Brief, since it only measures a gain."""
+    return _raced(examiner, kernels, expected_ms, _Length(_LEAST_ROUNDS, _LEAST_ROUNDS, 0), 1)
+
+
+def standings(race: Race, hints: Sequence[Json]) -> Standings:
+    each = zip(hints, paced(race), race.timings, strict=True)
+    entrants = [Entrant(hint=hint, ms=ms, rounds_ms=rounds) for hint, ms, rounds in each]
+    return Standings(entrants=sorted(entrants, key=lambda entrant: entrant.ms), contended=race.contended)
 
 
 def wins_clearly(own_ms: Sequence[float], rival_ms: Sequence[float]) -> bool:

@@ -103,7 +103,9 @@ def plan_round(ledger: Ledger, task: Task, examiner: Examiner) -> None:
     shares = max(1, free * (2 if BACKENDS[device.kind].on_host and workers > 1 else 1))
     size = min(_BATCH, math.ceil(len(chosen) / shares))
     batches = [chosen[start : start + size] for start in range(0, len(chosen), max(size, 1))]
-    ledger.finish_plan(task, batches, len(job_trials(ledger.db, task.job)) + left)
+    own = len(job_trials(ledger.db, task.job))
+    spent = own if task.order.hints else search_of(ledger, task, examiner).spent(known)
+    ledger.finish_plan(task, batches, own + left, max(spent - own, 0))
 
 
 def _time_again(ledger: Ledger, task: Task, examiner: Examiner) -> None:

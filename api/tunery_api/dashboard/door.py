@@ -1,6 +1,8 @@
 """What every page goes through: who is asking, whether they may, and where a form came from."""
 
 import asyncio
+import contextlib
+import functools
 import hmac
 import logging
 import secrets
@@ -48,41 +50,60 @@ class Page:
     # None where one need not be signed in.
     role: Role | None = "read"
     form_bytes: int = 16 * 1024
+    # Answers in the place of an error page, whatever went wrong, so that the sender gets the form back.
+    refill: Callable[[Visit, Exception], Response] | None = None
 
 
 class Door:
     def __init__(self, gate: Gate, service: Service, summarizer: Summarizer) -> None:
         self._gate, self._service, self._summarizer = gate, service, summarizer
         self._threads = anyio.CapacityLimiter(_THREADS)
+        self._refused_forms = asyncio.Semaphore(_FORMS_AT_ONCE // 4)
 
     def endpoint(self, page: Page) -> Callable[[Request], Awaitable[Response]]:
-        forms = asyncio.Semaphore(_FORMS_AT_ONCE)
+        # Strangers take no turn for a small form, or a few slow ones would keep everyone from signing in.
+        forms = asyncio.Semaphore(_FORMS_AT_ONCE) if page.role or page.refill else contextlib.nullcontext()
 
         async def serve(request: Request) -> Response:
             secret = request.cookies.get(COOKIE) or secrets.token_urlsafe(32)
-            visit = Visit(request, self._gate, self._service, self._summarizer, secret)
+            visit, is_read = Visit(request, self._gate, self._service, self._summarizer, secret), False
             try:
                 visit = await self._identified(visit)
                 await self._admit(visit, page)
-                if page.method == "GET":
-                    response = await self._run(page, visit)
-                elif page.role is None:
-                    # Strangers take no turn, or a few slow ones would keep everyone from signing in.
-                    response = await self._run(page, await _with_form(visit, page))
-                else:
-                    async with forms:
-                        response = await self._run(page, await _with_form(visit, page))
-            except UnknownCaller:
-                response = _to_sign_in(request)
+                async with forms if page.method == "POST" else contextlib.nullcontext():
+                    if is_read := page.method == "POST":
+                        _check_key(visit := await _with_form(visit, page))
+                    response = await self._run(functools.partial(page.handler, visit, **request.path_params))
             except Exception as error:
-                response = _error_page(visit, error)
+                response = await self._refusal(page, visit, error, is_read)
             # Another site's POST comes without the cookie, and must not replace it.
-            if page.method == "GET" and not request.cookies.get(COOKIE):
+            is_own = page.method == "GET" or ("origin" in request.headers and not _is_foreign(request))
+            if is_own and not request.cookies.get(COOKIE) and "set-cookie" not in response.headers:
                 visit.set_cookie(response, secret)
             response.headers.update(_HEADERS)
             return response
 
         return serve
+
+    async def _refusal(self, page: Page, visit: Visit, error: Exception, is_read: bool) -> Response:
+        if not isinstance(error, Error):
+            log.error("%s failed", visit.request.scope["path"], exc_info=error)
+        if page.refill and not is_read:
+            with contextlib.suppress(Error):
+                async with self._refused_forms:
+                    visit = await _with_form(visit, page)
+        if page.refill and (visit.form or visit.files):
+            response = await self._run(functools.partial(page.refill, visit, error))
+        elif isinstance(error, UnknownCaller):
+            return _to_sign_in(visit.request)
+        else:
+            status = status_of(error)
+            response = visit.render(
+                "error.html", status, title=HTTPStatus(status).phrase, cause=cause_of(error)
+            )
+        if wait := problem_for(error).headers.get("Retry-After"):
+            response.headers["Retry-After"] = wait
+        return response
 
     async def _identified(self, visit: Visit) -> Visit:
         request, known = visit.request, await self._gate.callers()
@@ -97,30 +118,35 @@ class Door:
     async def _admit(self, visit: Visit, page: Page) -> None:
         if page.role is not None:
             if visit.caller is None:
-                raise UnknownCaller
+                raise UnknownCaller("you are signed out, or your token has ended")
             await self._gate.count(visit.caller, page.method)
             check_role(visit.caller, page.role)
         check_url(visit.request.scope)
 
-    async def _run(self, page: Page, visit: Visit) -> Response:
-        return await anyio.to_thread.run_sync(
-            lambda: page.handler(visit, **visit.request.path_params), limiter=self._threads
-        )
+    async def _run(self, handler: Callable[[], Response]) -> Response:
+        return await anyio.to_thread.run_sync(handler, limiter=self._threads)
+
+
+def _is_foreign(request: Request) -> bool:
+    headers = request.headers
+    if site := headers.get("sec-fetch-site"):
+        return site not in ("same-origin", "none")
+    return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
 
 
 async def _with_form(visit: Visit, page: Page) -> Visit:
-    headers = visit.request.headers
     # Cookies are shared between a host's ports, so the key alone would let a neighbour in.
-    if site := headers.get("sec-fetch-site"):
-        foreign = site not in ("same-origin", "none")
-    else:
-        foreign = "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
-    if foreign:
+    if _is_foreign(visit.request):
         raise Denied("this server doesn't take forms from other sites' pages")
     form, files = await read_form(visit.request, page.form_bytes)
-    if not hmac.compare_digest(form.pop("form_key", "").encode(errors="replace"), visit.form_key.encode()):
-        raise Denied("the form is out of date, or cookies are blocked; load its page again, and send it anew")
     return replace(visit, form=form, files=files)
+
+
+def _check_key(visit: Visit) -> None:
+    if not hmac.compare_digest(
+        visit.form.get("form_key", "").encode(errors="replace"), visit.form_key.encode()
+    ):
+        raise Denied("the form was out of date, or cookies are blocked; send it again from a fresh page")
 
 
 def _to_sign_in(request: Request) -> Response:
@@ -130,13 +156,3 @@ def _to_sign_in(request: Request) -> Response:
     if "hx-request" in request.headers:
         return Response(headers={"HX-Redirect": url})
     return RedirectResponse(url, HTTPStatus.SEE_OTHER)
-
-
-def _error_page(visit: Visit, error: Exception) -> Response:
-    if not isinstance(error, Error):
-        log.error("%s failed", visit.request.scope["path"], exc_info=error)
-    status = status_of(error)
-    response = visit.render("error.html", status, title=HTTPStatus(status).phrase, cause=cause_of(error))
-    if wait := problem_for(error).headers.get("Retry-After"):
-        response.headers["Retry-After"] = wait
-    return response

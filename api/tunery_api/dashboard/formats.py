@@ -8,6 +8,7 @@ from typing import Any
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 NOTHING = "\N{EN DASH}"
+UNSET = "not set"
 _LONGEST = 80
 
 
@@ -58,6 +59,8 @@ def plain(value: Any) -> str:
 
 
 def _spelled(value: Any) -> str:
+    if value is None:
+        return UNSET
     if isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
         separator = TIMES if all(type(item) is int for item in value) else ", "
         return separator.join(map(_spelled, value)) or "none"

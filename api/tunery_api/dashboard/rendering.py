@@ -1,6 +1,7 @@
 """The templates, and what they may call. All that they print is escaped."""
 
 import hashlib
+import time
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Protocol
@@ -9,10 +10,11 @@ from urllib.parse import quote, urlencode
 import jinja2
 
 from tunery_api.dashboard import formats
-from tunery_api.dashboard.trials import changes, flattened
+from tunery_api.dashboard.trials import beside, changes, flattened, tables
 from tunery_core.devices import EMULATED
 from tunery_core.versions import tvm_version
 from tunery_core.wire import percentage
+from tunery_db.records import digest
 
 STATIC = Path(__file__).with_name("static")
 
@@ -60,10 +62,16 @@ templates.filters |= {
     shown.__name__: shown
     for shown in (
         *(formats.ago, formats.amount, formats.dimensions, formats.duration, formats.figure),
-        *(formats.plain, formats.ratio, formats.span, changes, flattened),
+        *(formats.plain, formats.ratio, formats.span, beside, changes, flattened, tables),
     )
 }
 templates.filters["utc"] = lambda seconds: f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"
 templates.filters["percentage"] = percentage
+templates.filters["digest"] = digest
 templates.tests["emulated"] = lambda device: device.endswith(EMULATED)
-templates.globals |= {"workload_url": workload_url, "tvm_version": tvm_version, "edition": _edition()}
+templates.globals |= {
+    "workload_url": workload_url,
+    "tvm_version": tvm_version,
+    "now": time.time,
+    "edition": _edition(),
+}

@@ -1,18 +1,21 @@
 """A program that fetches a result from this server and runs it. Every text in it is a Python literal."""
 
 from tunery_api.calls import Parameter, Profile
+from tunery_api.dashboard.spelling import Written
 from tunery_core.devices import EMULATED
-from tunery_core.wire import Result, Workload
+from tunery_core.wire import Result
 from tunery_db.records import Slot
 
+# Neither it nor one less is a zero to divide by.
+_VALUE = 2
 _FROM_ML_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 
 
 def snippet(
-    workload: Workload, slot: Slot, best: Result, profile: Profile | None, server: str, token: bool
+    written: Written, slot: Slot, best: Result, profile: Profile | None, server: str, token: bool
 ) -> str:
     options: dict[str, object] = {"target": slot.device.removesuffix(EMULATED)}
-    options["shape"] = {f"n{position}": size for position, size in enumerate(slot.sizes)}
+    options["shape"] = written.shape
     options |= {"emulate": slot.device.endswith(EMULATED), "pack": slot.pack}
     keywords = ", ".join(f"{name}={value!r}" for name, value in options.items() if value)
     parameters = profile.parameters if profile and best.verified_on else []
@@ -25,27 +28,37 @@ def snippet(
         "import tunery",
         "",
         "# Your own file, PrimFunc or IRModule finds the same result.",
-        f"script = {_literal(workload.script)}",
+        f"script = {_literal(written.script)}",
         "",
         f"client = tunery.Client({server!r}" + ", os.environ['TUNERY_TOKEN']" * token + ")",
         f"result = client.best(script, {keywords})",
         "kernel = result.build()" if best.verified_on else "print(result.source)  # A plan can't be built.",
-        *(f"p{position} = {_argument(parameter)}" for position, parameter in enumerate(parameters)),
     ]
     if parameters:
-        lines.append(f"kernel({', '.join(f'p{position}' for position in range(len(parameters)))})")
+        names = [*written.parameters, *(f"p{at}" for at in range(len(written.parameters), len(parameters)))]
+        each = zip(parameters, names, strict=False)
+        lines += [
+            "arguments = [",
+            *(f"    {_argument(one)},  # {name}{', written' * one.written}" for one, name in each),
+        ]
+        lines += ["]", "kernel(*arguments)"]
     return "\n".join(lines) + "\n"
 
 
 def _literal(script: str) -> str:
-    plain = script.replace("\n", "").isprintable() and "'" not in script and "\\" not in script
+    plain = script.replace("\n", "").isprintable() and "'''" not in script and "\\" not in script
     return f"'''\n{script}'''" if plain else repr(script)
 
 
 def _argument(parameter: Parameter) -> str:
+    start, stop = parameter.allowed or (_VALUE, _VALUE + 1)
+    kind = bool if parameter.dtype == "bool" else float if "float" in parameter.dtype else int
+    value = kind(max(start, min(_VALUE, stop - 1)))
     if parameter.shape is None:
-        return repr(
-            parameter.size if parameter.size is not None else 1.0 if "float" in parameter.dtype else 1
-        )
+        return repr(value if parameter.size is None else parameter.size)
     dtype = f"ml_dtypes.{parameter.dtype}" if parameter.dtype in _FROM_ML_DTYPES else repr(parameter.dtype)
-    return f"np.zeros({parameter.shape!r}, {dtype})" + "  # written in place" * parameter.written
+    return (
+        f"np.full({parameter.shape!r}, {value!r}, {dtype})"
+        if parameter.read
+        else f"np.empty({parameter.shape!r}, {dtype})"
+    )

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunery_api.dashboard.formats import NOTHING, duration, plain
+from tunery_api.dashboard.formats import UNSET, duration, plain
 from tunery_db.views.history import TrialLine
 
 
@@ -15,8 +15,8 @@ class Field:
 
     name: str
     groups: dict[str, list[TrialLine]]
-    # The fastest with its worst value, over the fastest with its best.
-    spread: float
+    # The fastest trial with its best value, and that with its worst.
+    span: tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,26 @@ def flattened(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def beside(hint: Mapping[str, Any], base: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Its fields, and None for each that it leaves out and another hint of its rule has."""
+    same_rule = base is not None and base.get("rule") == hint.get("rule")
+    return flattened(hint) | {
+        name: None for name in flattened(base or {}) if same_rule and name not in flattened(hint)
+    }
+
+
 def changes(hint: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
     old = flattened(base)
-    return {name: value for name, value in flattened(hint).items() if old.get(name) != value}
+    return {name: value for name, value in beside(hint, base).items() if old.get(name) != value}
+
+
+def tables(facts: Any) -> dict[str, list[dict[str, Any]]]:
+    """Those of a rule's facts that are lists of records, as a kernel's fragments are."""
+    return {
+        name: rows
+        for name, rows in (facts.items() if isinstance(facts, dict) else ())
+        if rows and isinstance(rows, list) and all(row and isinstance(row, dict) for row in rows)
+    }
 
 
 def described(trial: TrialLine) -> str:
@@ -54,11 +71,15 @@ def described(trial: TrialLine) -> str:
 
 
 def varied_fields(trials: Sequence[TrialLine], rule: str) -> list[Field]:
-    """The rule itself and its fields, where they took several values. The widest spread comes first."""
+    """The rule itself and its fields, where they took several values. The widest span comes first."""
     groups: dict[str, dict[str, list[TrialLine]]] = defaultdict(lambda: defaultdict(list))
     values: dict[str, Any] = {}
-    for trial in passed(trials):
-        fields = flattened(trial.hint) if trial.hint["rule"] == rule else {"rule": trial.hint["rule"]}
+    good = passed(trials)
+    unset = dict.fromkeys(
+        name for trial in good if trial.hint["rule"] == rule for name in flattened(trial.hint)
+    )
+    for trial in good:
+        fields = unset | flattened(trial.hint) if trial.hint["rule"] == rule else {"rule": trial.hint["rule"]}
         for name, value in fields.items():
             groups[name][plain(value)].append(trial)
             values[plain(value)] = value
@@ -67,15 +88,15 @@ def varied_fields(trials: Sequence[TrialLine], rule: str) -> list[Field]:
         fastest = [min(map(cost, group)) for group in by_value.values()]
         if len(fastest) > 1:
             ordered = {shown: by_value[shown] for shown in sorted(by_value, key=lambda v: _order(values[v]))}
-            found.append(Field(name, ordered, max(fastest) / min(fastest)))
-    return sorted(found, key=lambda field: -field.spread)
+            found.append(Field(name, ordered, (min(fastest), max(fastest))))
+    return sorted(found, key=lambda field: field.span[0] / field.span[1])
 
 
 def differences(left: TrialLine, right: TrialLine) -> list[Difference]:
     """A row for everything that either has, whether the two differ in it or not."""
     one, other = _properties(left), _properties(right)
     names = dict.fromkeys([*flattened(left.hint), *flattened(right.hint), *one, *other])
-    rows = [(name, one.get(name, NOTHING), other.get(name, NOTHING)) for name in names]
+    rows = [(name, one.get(name, UNSET), other.get(name, UNSET)) for name in names]
     return [
         Difference(name, a, b, a != b and name not in ("range of timings", "worker")) for name, a, b in rows
     ]
@@ -83,13 +104,18 @@ def differences(left: TrialLine, right: TrialLine) -> list[Difference]:
 
 def _properties(trial: TrialLine) -> dict[str, str]:
     facts = trial.facts if isinstance(trial.facts, dict) else {"facts": trial.facts} if trial.facts else {}
+    listed = tables(facts)
     known = flattened({**facts, **(trial.resources or {}), **trial.hint})
-    shown = {name: plain(value) for name, value in known.items()}
+    shown = {name: plain(value) for name, value in known.items() if name not in listed}
+    for name, rows in listed.items():
+        for first, *others in (row.items() for row in rows):
+            told = (f"{field} {plain(value)}" for field, value in others if value is not None)
+            shown[f"{name}: {plain(first[1])}"] = ", ".join(told)
     if trial.timings_ms:
         shown["range of timings"] = f"{duration(min(trial.timings_ms))} to {duration(max(trial.timings_ms))}"
     return shown | ({"message": trial.message} if trial.message else {}) | {"worker": trial.worker}
 
 
 def _order(value: Any) -> list[tuple[float, str]]:
-    items = value if isinstance(value, list) else [value]
+    items = value if isinstance(value, list) else [value] * (value is not None)
     return [(item, "") if isinstance(item, int | float) else (0, plain(item)) for item in items]

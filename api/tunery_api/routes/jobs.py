@@ -21,6 +21,8 @@ from tunery_api.routes.parameters import (
     handle,
 )
 from tunery_core import limits
+from tunery_core.errors import NotFound
+from tunery_core.races import Races
 from tunery_core.wire import (
     Batch,
     BatchRequest,
@@ -93,6 +95,14 @@ def list_trials(
     cursor: str | None = None,
 ) -> Page[Trial]:
     return trials.list_trials(service.db, jobs.get(service.db, id, caller.projects).id, status, limit, cursor)
+
+
+@router.get("/jobs/{id}/races")
+def get_races(id: str, service: Tunery, caller: Reader) -> Races:
+    """The timings of its heat and its final. 404 where none were made or stored."""
+    if not (found := trials.races_of(service.db, [jobs.get(service.db, id, caller.projects).id])):
+        raise NotFound(f"job {id} has no timings of a final")
+    return found[id]
 
 
 @router.post("/jobs/{id}/cancel")

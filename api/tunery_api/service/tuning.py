@@ -11,6 +11,7 @@ from tunery_core import limits
 from tunery_core.devices import Device
 from tunery_core.errors import BadInput, Unavailable
 from tunery_core.script.functions import functions_of
+from tunery_core.tuned_models import ListedModel, ModelRequest
 from tunery_core.versions import tvm_version
 from tunery_core.wire import (
     BatchRequest,
@@ -18,7 +19,7 @@ from tunery_core.wire import (
     JobOptions,
     JobRequest,
 )
-from tunery_db import jobs, ledger, spellings
+from tunery_db import jobs, ledger, models, spellings
 from tunery_db.records import LOCAL, Caller, Order, new_id
 from tunery_rules import RULES_VERSION
 
@@ -56,14 +57,20 @@ class Tuning(Targets):
         }:
             raise BadInput(f"shape: no script has the symbolic dimension {min(spare)[:80]}")
         orders = [self._order(reading, request, caller) for reading in readings]
-        batch = new_id()
-        self._deliver(
-            [
-                self._place(order, script, in_batch=(batch, position))
-                for position, (order, script) in enumerate(zip(orders, request.scripts, strict=True))
-            ]
-        )
-        return batch
+        return self._place_batch(orders, request.scripts)
+
+    def submit_each(self, requests: Sequence[JobRequest], caller: Caller = LOCAL) -> str:
+        """As `submit_batch`, where each has options of its own."""
+        orders = []
+        for request in requests:
+            try:
+                orders.append(self.order(request, caller))
+            except BadInput as error:
+                raise BadInput(f"{functions_of(request.script)[0].name}: {error.cause}", error.line) from None
+        return self._place_batch(orders, [request.script for request in requests])
+
+    def save_model(self, request: ModelRequest, id: str | None = None, caller: Caller = LOCAL) -> ListedModel:
+        return models.save(self.db, request, caller, id)
 
     def reconcile(self) -> None:
         """Delivers whatever is unclaimed or expired. A notice too many is harmless."""
@@ -104,6 +111,16 @@ class Tuning(Targets):
         if (why := self.why_no_worker(device, asked.target)) and not jobs.is_answered(self.db, order):
             raise BadInput(why)
         return order
+
+    def _place_batch(self, orders: Sequence[Order], scripts: Sequence[str]) -> str:
+        batch = new_id()
+        self._deliver(
+            [
+                self._place(order, script, in_batch=(batch, position))
+                for position, (order, script) in enumerate(zip(orders, scripts, strict=True))
+            ]
+        )
+        return batch
 
     def _place(
         self, order: Order, script: str, arrays: bytes | None = None, in_batch: tuple[str, int] | None = None

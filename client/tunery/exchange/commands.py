@@ -84,11 +84,14 @@ def dump(
         list[str] | None, typer.Option(metavar="NAME", help="Only this one; may be repeated.  [default: all]")
     ] = None,
 ) -> None:
-    """Write all results to a file. It holds the jobs and trials behind them, and no token."""
+    """Write all results to a file. It holds their jobs, trials and models, and no token."""
     from tunery.exchange import dumps
 
     counts = dumps.dump(default_backend(), file, checked_projects(project))
-    held = (display.counted(counts[kind], kind) for kind in ("workload", "job", "trial"))
+    held = (
+        display.counted(counts[kind], kind)
+        for kind in ("workload", "job", "trial", *["model"] * ("model" in counts))
+    )
     display.out.print(f"{file} holds {', '.join(held)}")
 
 

@@ -25,7 +25,7 @@ _END = b'{"kind": "end"'
 _LINE_BYTES = 64 * 1024**2
 _BATCH_BYTES = limits.REQUEST_BYTES // 4
 # A server reads each new workload's script, and stores each job in a transaction of its own.
-_BATCH_ENTRIES = {"workload": 50, "job": 200}
+_BATCH_ENTRIES = {"workload": 50, "job": 200, "model": 50}
 
 _ENTRY: TypeAdapter[Entry] = TypeAdapter(Entry)
 

@@ -1,6 +1,6 @@
 """What a dump's entries say of each other. Each may name only what has come before it."""
 
-from tunery_core.dump.entries import DeviceEntry, Entry, JobEntry, WorkloadEntry
+from tunery_core.dump.entries import DeviceEntry, Entry, JobEntry, ModelEntry, WorkloadEntry
 
 
 class References:
@@ -17,6 +17,8 @@ class References:
             self._devices.add(entry.device.name)
         elif isinstance(entry, WorkloadEntry):
             self._workloads[entry.key] = len(entry.symbols)
+        elif isinstance(entry, ModelEntry):
+            return None
         elif not isinstance(entry, JobEntry):
             return None if entry.job in self._jobs else f"a trial is of job {entry.job}, {_UNDESCRIBED}"
         elif self._workloads.get(entry.workload) != len(entry.sizes):

@@ -47,7 +47,9 @@ def tune_onnx(
     asked = JobRequest.checked({"script": "", **options})
     source = _loaded(files[0], shape, inputs, output)
     reports: list[ModelReport] = []
-    tuned = tune_module(default_backend(), source, asked, source.varying, reports.append, inputs)
+    tuned = tune_module(
+        default_backend(), source, asked, source.varying, reports.append, inputs, files[0].stem
+    )
     (report,) = reports
     if as_json:
         _show_jobs(report)

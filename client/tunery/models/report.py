@@ -37,6 +37,8 @@ class ModelReport:
     kernels: tuple[KernelReport, ...]
     # Spent on comparing the model with its source.
     check_seconds: float = 0
+    # Of its record, as in /v1/models/ID. A lookup stores none.
+    id: str | None = None
 
     @property
     def misses(self) -> tuple[KernelReport, ...]:

@@ -7,7 +7,7 @@ more. So the run ends on the shares that the stored results give, and a second r
 import contextlib
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tunery import display
 from tunery.backend import Backend, follow, submitted
@@ -35,13 +35,21 @@ def budget(share: float, most: int, guessed: bool = False) -> int:
     return min(most, max(_FEWEST, math.ceil(most * part)))
 
 
-def search(backend: Backend, tally: Tally, asked: JobRequest, *, rivals: bool = True) -> None:
+def search(
+    backend: Backend,
+    tally: Tally,
+    asked: JobRequest,
+    *,
+    rivals: bool = True,
+    tick: Callable[[], None] = lambda: None,
+) -> None:
     """In `asked`, `trials` is the most for one kernel, and `seconds` is for the whole model.
 
     With `rivals`, a kernel whose weights may be packed is also tuned as it is.
+    `tick` is called again and again while a job runs.
     """
     kernels = [kernel for kernel in tally.kernels if not kernel.problem]
-    jobs = _Jobs(backend, tally, asked)
+    jobs = _Jobs(backend, tally, asked, tick)
     if asked.emulate:
         # Nothing is timed, so more trials would find nothing faster.
         jobs.run(dict.fromkeys(kernels, asked.trials or limits.DEFAULT_EMULATED_TRIALS), asked.retune)
@@ -71,8 +79,8 @@ def search(backend: Backend, tally: Tally, asked: JobRequest, *, rivals: bool = 
 class _Jobs:
     """Runs rounds of jobs within the model's time limit, and puts what they find into the tally."""
 
-    def __init__(self, backend: Backend, tally: Tally, asked: JobRequest) -> None:
-        self._backend, self._tally, self._asked = backend, tally, asked
+    def __init__(self, backend: Backend, tally: Tally, asked: JobRequest, tick: Callable[[], None]) -> None:
+        self._backend, self._tally, self._asked, self._tick = backend, tally, asked, tick
         self._deadline = asked.seconds and time.monotonic() + asked.seconds
         # What a job takes whatever its budget, as far as the quickest so far shows.
         self._overhead: float | None = None
@@ -122,6 +130,8 @@ class _Jobs:
         with contextlib.ExitStack() as stack:
             # One by one, or each would be checked by a request of its own first.
             jobs = [stack.enter_context(submitted(self._backend, [request]))[0] for request in requests]
+            for job, group in zip(jobs, groups[first:], strict=False) if pack else ():
+                self._tally.latest_jobs |= dict.fromkeys(group, job)
             for number, (job, request) in enumerate(zip(jobs, requests, strict=True), first):
                 kernel, *twins = groups[number]
                 ended = self._follow(
@@ -141,7 +151,12 @@ class _Jobs:
             waiting = f"; waiting, since {job.stalled}" if job.stalled and not backend.works_itself else ""
             display.err.print(f"{label}: up to {request.trials} trials{waiting}")
         with display.progress(label) as show:
-            return follow(backend, job, show)
+
+            def on_progress(now: Job) -> None:
+                show(now)
+                self._tick()
+
+            return follow(backend, job, on_progress)
 
 
 def look_up(backend: Backend | Pinned, tally: Tally, question: Question) -> None:

@@ -20,7 +20,9 @@ class Tally:
         self.results: dict[Kernel, wire.Result] = {}
         self.problems = {kernel: kernel.problem for kernel in kernels if kernel.problem}
         self._jobs: dict[Kernel, wire.Job] = {}
-        self._trials: Counter[Kernel] = Counter()
+        # Whether they have ended or not.
+        self.latest_jobs: dict[Kernel, wire.Job] = {}
+        self.trials_of: Counter[Kernel] = Counter()
         self._points = sorted({kernel.point for kernel in kernels})
         self._functions: dict[tuple[str, ...], list[Kernel]] = {}
         for kernel in kernels:
@@ -43,7 +45,7 @@ class Tally:
 
     def add_job(self, kernel: Kernel, job: wire.Job) -> None:
         """Where a later job fails, the earlier result stands."""
-        self._trials[kernel] += job.trials_done
+        self.trials_of[kernel] += job.trials_done
         if job.best is not None or kernel not in self.results:
             self._jobs[kernel] = job
         if job.best is not None:
@@ -55,16 +57,36 @@ class Tally:
 
     def add_rival(self, kernel: Kernel, job: wire.Job) -> None:
         """A job for another workload that computes the same."""
-        self._trials[kernel] += job.trials_done
+        self.trials_of[kernel] += job.trials_done
         if job.best is not None:
             self.add_if_faster(kernel, job.best)
             if self.results.get(kernel) is job.best:
-                self._jobs[kernel] = job
+                self._jobs[kernel] = self.latest_jobs[kernel] = job
 
     @property
     def found(self) -> set[str]:
         """The module's functions that have a result."""
         return {name for kernel in self.results for name in kernel.functions}
+
+    @property
+    def trials(self) -> int:
+        return self.trials_of.total()
+
+    @property
+    def device(self) -> str | None:
+        return next((job.device for job in self.latest_jobs.values()), None)
+
+    def places(self, points: int) -> list[tuple[Kernel, int]]:
+        """Each kernel with each point at which it runs."""
+        return [
+            (kernel, point)
+            for point in range(points)
+            for kernel in self.kernels
+            if self._runs_at(kernel, point)
+        ]
+
+    def _runs_at(self, kernel: Kernel, point: int) -> bool:
+        return kernel.point == point or len(self._functions[kernel.functions]) == 1
 
     def shares(self) -> dict[Kernel, float]:
         """Of the time at its own point. For a kernel that is the same at all points, the largest."""
@@ -82,7 +104,7 @@ class Tally:
         """From one call's time to the kernel's share at each point where it runs."""
         shares: dict[Kernel, list[float]] = {kernel: [] for kernel in each}
         for point in self._points:
-            here = [k for k in each if k.point == point or len(self._functions[k.functions]) == 1]
+            here = [k for k in each if self._runs_at(k, point)]
             total = sum(kernel.calls * each[kernel] for kernel in here)
             for kernel in here:
                 shares[kernel].append(kernel.calls * each[kernel] / total if total else 0)
@@ -104,7 +126,7 @@ class Tally:
                 result=results[-1] if results else None,
                 problem=None if results else self.problems[last],
                 job=self._jobs.get([*lacking, last][0]),
-                trials=sum(self._trials[kernel] for kernel in kernels),
+                trials=sum(self.trials_of[kernel] for kernel in kernels),
                 results=results,
                 lacking=len(lacking),
             )

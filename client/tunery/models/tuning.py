@@ -8,8 +8,9 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from tunery.backend import Backend, job_requests
+from tunery.backend import Backend
 from tunery.models.contents import with_contents
+from tunery.models.record import Record, note
 from tunery.models.report import ModelReport
 from tunery.models.search import look_up, search
 from tunery.models.tally import Tally
@@ -17,10 +18,12 @@ from tunery.pins.pinned import Pinned
 from tunery.scripts import ONNX_ADVICE, is_onnx
 from tunery_backends.registry import backend_of
 from tunery_core.errors import BadInput, NotFound, TuningFailed
+from tunery_core.requests import job_requests
+from tunery_core.tuned_models import ModelCheck
 from tunery_core.wire import JobRequest, Json, Question
 from tunery_models.checking.check import Check, lower_source
 from tunery_models.checking.inputs import given_inputs
-from tunery_models.graph import Module, relax_functions
+from tunery_models.graph import Module, dimensions, extent_text, relax_functions
 from tunery_models.kernels import Shape, kernels_of
 from tunery_models.lowering import fused, fusions
 from tunery_models.relax_source import RelaxSource, entries
@@ -57,7 +60,7 @@ class CheckedModel:
         if look_up:
             look_up(self.tally)
             self._fall_back_on_parts(groups, points, look_up)
-        self._first, self._sizes = first, points[0]
+        self.source, self.points, self._has_inputs = first, points, bool(given)
         self.checks = [Check(first, self._lowered, given, points[0] | sizes, points)]
         self.checks += [Check(other, self._lowered, {}, points[0], points) for other in others]
 
@@ -84,7 +87,17 @@ class CheckedModel:
         if any(result.verified_on != "emulator" for result in self.tally.results.values()):
             for check in self.checks:
                 check.tuned(tuned, schedule)
-        return with_contents(tuned, self.tally.report(), self._first, self._sizes)
+        return with_contents(tuned, self.tally.report(), self.source, self.points[0])
+
+    def check(self) -> ModelCheck:
+        """How far it has been compared so far."""
+        fault = next((check.fault for check in self.checks if check.fault), None)
+        return ModelCheck(
+            peer=self.source.peer,
+            compared="tuned" if fault or all(check.has_run_tuned for check in self.checks) else "graph",
+            inputs="given" if self._has_inputs else "seeded",
+            fault=fault and note(fault),
+        )
 
     def report(self) -> ModelReport:
         return replace(self.tally.report(), check_seconds=sum(check.seconds for check in self.checks))
@@ -99,14 +112,36 @@ def points_of(shape: Shapes | None) -> list[dict[str, int]]:
 
 
 def tune_module(
-    backend: Backend, mod: Any, asked: JobRequest, shape: Shapes | None, report: Reporter, inputs: Any = None
+    backend: Backend,
+    mod: Any,
+    asked: JobRequest,
+    shape: Shapes | None,
+    report: Reporter,
+    inputs: Any = None,
+    name: str | None = None,
 ) -> Module:
     device = backend.device(Question(target=asked.target, emulate=asked.emulate))
     model = CheckedModel(mod, shape, inputs, pack=_packs(device.target))
-    search(backend, model.tally, asked)
-    tuned = model.scheduled(device.target)
-    report(model.report())
+    record = Record(name or model.source.name, model.source.front_end, _inputs_of(model.source))
+    record.note_check(model.check())
+    with record.tuning(backend, model.tally, model.points, asked.project):
+        search(backend, model.tally, asked, tick=record.tick)
+        try:
+            tuned = model.scheduled(device.target)
+        finally:
+            record.note_check(model.check())
+    record.finish()
+    report(replace(model.report(), id=record.id))
     return tuned
+
+
+def _inputs_of(source: Source) -> list[str]:
+    params = zip(source.names, source.module[source.entry].params, strict=False)
+    return [
+        f"{name}: {'x'.join(map(extent_text, extents)) or 'scalar'} {param.ty.dtype}"
+        for name, param in params
+        if (extents := dimensions(param)) is not None
+    ]
 
 
 def look_up_module(

@@ -28,8 +28,10 @@ class Checked:
         listing: Listing,
         kernels: Mapping[str, Loaded],
         device: Any,
+        on_checked: Callable[[str | None], None],
         untrusted: Collection[int] = (),
     ) -> None:
+        self._on_checked = on_checked
         self._listing, self._written, self._steps = listing, list(program.writes), program.steps
         self._executor = functools.partial(Executor, program, kernels, device, untrusted)
         self.run: Callable[..., Any] = self._first
@@ -44,7 +46,7 @@ class Checked:
         except RuntimeError as error:
             # If the inputs are at fault, the caller gets PyTorch's own error, and the next call is checked.
             results, self.run = self._in_pytorch(*arguments), self._in_pytorch
-            warn(f"it can't be checked: {last_line(error)}")
+            self._refuse(f"it can't be checked: {last_line(error)}")
             return results
         executor, own = self._executor(), with_copies(arguments, self._written)
         try:
@@ -56,13 +58,18 @@ class Checked:
             fault = f"it raises {type(error).__name__}: {last_line(error)}"
         if fault:
             self.run = self._in_pytorch
-            warn(f"it doesn't match eager PyTorch, {self._blamed(arguments, fault)}")
+            self._refuse(f"it doesn't match eager PyTorch, {self._blamed(arguments, fault)}")
             return self.run(*arguments)
         self.run = executor.run
+        self._on_checked(None)
         results = self.run(*arguments) if self._written else results
         # Many graphs run only once, and should not hold a second copy of their weights.
         executor.folded.forget()
         return results
+
+    def _refuse(self, cause: str) -> None:
+        self._on_checked(f"it runs in PyTorch, since {cause}")
+        warn(cause)
 
     def _blamed(self, arguments: Sequence[Any], fault: str) -> str:
         """Names the operators of the first kernel whose result differs, or that fails."""

@@ -12,6 +12,7 @@ from tunery.pytorch.graphs import Inputs, compiled
 from tunery.pytorch.kernels import backend_for_pytorch
 from tunery.pytorch.keys import Key
 from tunery.pytorch.options import Options, Request
+from tunery.pytorch.records import record_for
 from tunery.pytorch.tracing import traced
 from tunery.pytorch.weights import addresses_of, can_watch
 from tunery_core.errors import Error
@@ -72,14 +73,15 @@ def _needs_gradients(graph: fx.GraphModule) -> bool:
 def _compiled(graph: fx.GraphModule, example_inputs: Sequence[Any], request: Request) -> Function | None:
     """None if it needs gradients after all."""
     inputs = _inputs(graph, example_inputs, request)
-    key = Key(graph, example_inputs, inputs)
+    key, record = Key(graph, example_inputs, inputs), record_for(graph, inputs.weights, request.options.name)
     whole = None if request.options.emulate else key.recall()
-    if whole and (checked := whole.loaded(request, inputs.device)):
+    if whole and (checked := whole.loaded(request, inputs.device, record)):
         return _apart(_running(checked), graph, example_inputs, list(whole.program.writes))
     own = traced(graph, example_inputs)
     if own.module is None:
         return None
-    own.inner, whole = compiled(own.module, inputs if own.has_same_inputs else Inputs(inputs.device), request)
+    known = inputs if own.has_same_inputs else Inputs(inputs.device)
+    own.inner, whole = compiled(own.module, known, request, record)
     if whole and own.stands_alone:
         key.keep(whole)
         return _apart(_running(own.inner), graph, example_inputs, own.written)

@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from tunery.models.record import Record, note
 from tunery.pytorch.checked import Checked
 from tunery.pytorch.kernels import Found, find
 from tunery.pytorch.notices import GraphReport, announce
 from tunery.pytorch.options import Request
+from tunery_core import limits
+from tunery_core.tuned_models import ModelCheck
 from tunery_models.kernels import Kernel
 from tunery_models.pytorch.assembly import program_of
 from tunery_models.pytorch.importer import Importer
@@ -39,13 +42,13 @@ class Whole:
     listing: Listing
     kernels: Sequence[Kernel]
 
-    def loaded(self, request: Request, device: Any) -> Checked | None:
+    def loaded(self, request: Request, device: Any, record: Record) -> Checked | None:
         """None if a kernel has no result."""
-        found = find(self.kernels, request, device)
+        found = find(self.kernels, [self.program], request, device, record)
         if found.problems:
             return None
-        _announce(found, {}, request)
-        return Checked(self.program, self.listing, found.loaded, device)
+        _announce(found, {}, request, record)
+        return Checked(self.program, self.listing, found.loaded, device, _noting(record, 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +60,9 @@ class _Part:
     steady: Collection[int]
 
 
-def compiled(module: fx.GraphModule, inputs: Inputs, request: Request) -> tuple[Any, Whole | None]:
+def compiled(
+    module: fx.GraphModule, inputs: Inputs, request: Request, record: Record
+) -> tuple[Any, Whole | None]:
     """Something that has a `run`, which takes the graph's inputs."""
     imported = Importer(module, inputs.device, inputs.weights)
     left = dict(imported.failures)
@@ -73,7 +78,7 @@ def compiled(module: fx.GraphModule, inputs: Inputs, request: Request) -> tuple[
         kernels = workloads_of(programs, [part.steady for part in parts.values()])
         failures |= _of_kernels(programs, {k.script: k.problem for k in kernels if k.problem})
         if not failures:
-            found = find(kernels, request, inputs.device)
+            found = find(kernels, programs, request, inputs.device, record)
             failures = _of_kernels(programs, found.problems)
             if not failures or request.options.emulate:
                 break
@@ -83,11 +88,14 @@ def compiled(module: fx.GraphModule, inputs: Inputs, request: Request) -> tuple[
             if failures.keys() - left.keys() - {""}
             else dict.fromkeys(_labels(module), next(iter(failures.values())))
         )
-    _announce(found, left, request)
+    _announce(found, left, request, record)
     if request.options.emulate:
         return _Calling(module.forward), None
+    noting = _noting(record, len(parts))
     checked = {
-        name: Checked(part.program, Listing.of(part.module), found.loaded, inputs.device, part.untrusted)
+        name: Checked(
+            part.program, Listing.of(part.module), found.loaded, inputs.device, noting, part.untrusted
+        )
         for name, part in parts.items()
     }
     if not left:
@@ -146,5 +154,27 @@ def _of_kernels(programs: Sequence[Program], problems: Mapping[str, str]) -> dic
     }
 
 
-def _announce(found: Found, left: Mapping[str, str], request: Request) -> None:
-    announce(GraphReport(found.report.kernels, in_pytorch=dict(left)), request.options)
+def _announce(found: Found, left: Mapping[str, str], request: Request, record: Record) -> None:
+    record.finish(
+        left=[
+            {"name": note(own or "copy", limits.NAME_CHARACTERS), "why": note(why)}
+            for own, why in left.items()
+        ]
+    )
+    announce(GraphReport(found.report.kernels, id=record.id, in_pytorch=dict(left)), request.options)
+
+
+def _noting(record: Record, parts: int) -> Callable[[str | None], None]:
+    """For the outcome of each part's check. The record hears of the first fault, or once all have passed."""
+    faults: list[str | None] = []
+
+    def add(fault: str | None) -> None:
+        if not any(faults):
+            faults.append(fault)
+            if fault or len(faults) == parts:
+                record.note_check(
+                    ModelCheck(peer="PyTorch", compared="tuned", inputs="given", fault=fault and note(fault))
+                )
+                record.finish("failed" if fault else "succeeded")
+
+    return add

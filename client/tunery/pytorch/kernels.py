@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tunery.backend import Backend, default_backend
+from tunery.models.record import Record
 from tunery.models.report import ModelReport
 from tunery.models.search import look_up, search
 from tunery.models.tally import Tally
@@ -19,6 +20,8 @@ from tunery_core.devices import Device, physical_cores, runs_here
 from tunery_core.errors import BadInput, Error, NotFound
 from tunery_core.wire import JobRequest, Question
 from tunery_models.kernels import Kernel
+from tunery_models.pytorch.program import Program
+from tunery_models.pytorch.workloads import points_of
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,10 @@ def _threads() -> int:
     return min(torch.get_num_threads(), physical_cores())
 
 
-def find(kernels: Sequence[Kernel], request: Request, device: Any) -> Found:
-    """Nothing is loaded for an emulated GPU."""
+def find(
+    kernels: Sequence[Kernel], programs: Sequence[Program], request: Request, device: Any, record: Record
+) -> Found:
+    """The kernels are those of `programs`. Nothing is loaded for an emulated GPU."""
     options, backend, tally = request.options, request.pinned or backend_for_pytorch(), Tally(kernels)
     start = time.monotonic()
     if kernels:
@@ -49,7 +54,9 @@ def find(kernels: Sequence[Kernel], request: Request, device: Any) -> Found:
             asked = JobRequest(
                 script="", **question.question(), **limits, retune=options.retune, priority=options.priority
             )
-            search(backend, tally, asked, rivals=False)
+            shapes = [{str(symbol): size for symbol, size in point.items()} for point in points_of(programs)]
+            with record.tuning(backend, tally, shapes, options.project):
+                search(backend, tally, asked, rivals=False, tick=record.tick)
         else:
             look_up(backend, tally, question)
     request.spent += time.monotonic() - start

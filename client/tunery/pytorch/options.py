@@ -11,6 +11,7 @@ from tunery.pins.file import read_lock
 from tunery.pins.pinned import Pinned
 from tunery.pins.withdrawals import check_standing
 from tunery_core import limits
+from tunery_core.tuned_models import Name
 from tunery_core.wire import Input, Project, Target
 
 
@@ -25,6 +26,8 @@ class Options(Input):
     retune: bool = False
     priority: int = Field(default=0, ge=-100, le=100)
     project: Project | None = None
+    # Under which the dashboard lists it. By default, the module's class.
+    name: Name | None = None
     # By default, the device that the tensors are on.
     target: Target | None = None
     emulate: bool = False

@@ -11,7 +11,9 @@ from tunery_core import limits
 from tunery_core.devices import EMULATED, Device
 from tunery_core.errors import BadInput
 from tunery_core.hint_json import group_hints
+from tunery_core.races import Races
 from tunery_core.script.screen import screen
+from tunery_core.tuned_models import ModelDescription, StoredKernel
 from tunery_core.wire import DEFAULT_PROJECT, Frozen, Input, Json, Project, Resources, Size, TrialStatus
 
 FORMAT = 1
@@ -103,10 +105,18 @@ class StoredResult(Input):
     created_at: Moment
     checks_version: Count = 1
     contended: bool = False
+    gain: Annotated[float, Field(gt=0)] | None = None
     cleared: list[Id] | None = None
     withdrawn: Text | None
     set_aside: Text | None = None
     best: list[bool] = Field(max_length=2)
+
+
+class Cancellation(Input):
+    by: Name
+    # They stopped the job, and did not just take back their own requests.
+    for_all: bool
+    at: Moment
 
 
 class JobEntry(Input):
@@ -133,6 +143,7 @@ class JobEntry(Input):
     sender: Name
     status: Literal["succeeded", "failed", "cancelled"]
     trials_total: Count
+    trials_before: Count = 0
     pruned: Count | None
     searched: Count | None
     error: Text | None
@@ -140,7 +151,9 @@ class JobEntry(Input):
     started_at: Moment | None
     worked: float
     ended_at: Moment
+    cancellations: list[Cancellation] | None = None
     result: StoredResult | None
+    races: Races | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -197,7 +210,29 @@ class TrialEntry(Input):
     created_at: Moment
 
 
-Entry = Annotated[DeviceEntry | WorkloadEntry | JobEntry | TrialEntry, Field(discriminator="kind")]
+class ModelEntry(ModelDescription):
+    """One tuning of a model that has ended. The jobs that it names need not be in the dump."""
+
+    kind: Literal["model"]
+    id: Id
+    project: Project
+    sender: Name
+    status: Literal["succeeded", "failed", "cancelled"]
+    kernels: list[StoredKernel] = Field(max_length=limits.MODEL_KERNELS)
+    created_at: Moment
+    updated_at: Moment
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self.check_points(self.kernels)
+        if self.device.endswith(EMULATED) and any(kernel.latency_ms is not None for kernel in self.kernels):
+            raise ValueError("nothing is timed for an emulated device")
+        return self
+
+
+Entry = Annotated[
+    DeviceEntry | WorkloadEntry | JobEntry | TrialEntry | ModelEntry, Field(discriminator="kind")
+]
 
 
 class LoadRequest(Input):
@@ -216,6 +251,7 @@ class Loaded(Frozen):
     results: int = 0
     bests: int = 0
     withdrawals: int = 0
+    models: int = 0
 
     def __add__(self, other: "Loaded") -> "Loaded":
         return Loaded(**{field: count + getattr(other, field) for field, count in self})

@@ -53,6 +53,15 @@ _WORDS = {
 }
 # The parser evaluates a dimension that is given as a string, so a string can't be able to hold a call.
 _HARMLESS_WORD = re.compile(r"[\w+\-]*|\d*\.\d*(e[+\-]?\d+)?")
+# Where these take a dtype, besides by its keyword. TVM would blame a wrong one on the function's first line.
+_DTYPE_AT = {
+    **dict.fromkeys(["Cast", "reinterpret", "IntImm", "FloatImm", "var", "astype"], 0),
+    **dict.fromkeys(["min_value", "max_value", "infinity"], 0),
+    **dict.fromkeys(["Buffer", "alloc_buffer", "sblock_alloc_buffer", "cast"], 1),
+    "match_buffer": 2,
+}
+# TVM takes these for their 32-bit forms, or for bool.
+_SHORT_DTYPES = ("float", "int", "uint", "uint1")
 _THREAD = re.compile(r"(blockIdx|threadIdx|vthread)\.[xyz]")
 _DIMENSION_NODES = (ast.Expression, ast.BinOp, ast.Name, ast.Load, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv)
 
@@ -151,6 +160,7 @@ class _Checker:
                     "blocks, buffers and arithmetic only",
                     line,
                 )
+        _check_dtype(call, name or getattr(call.func, "attr", ""), line)
         self.repeating += name in _REPEATING
         if self.repeating > _MOST_REPEATING:
             raise BadInput(f"{self.namespace}.{name} and its like nest at most {_MOST_REPEATING} deep", line)
@@ -187,6 +197,18 @@ class _Checker:
             isinstance(node, _DIMENSION_NODES) or (isinstance(node, ast.Constant) and type(node.value) is int)
             for node in ast.walk(tree)
         )
+
+
+def unsupported(dtype: str) -> str:
+    return f"the dtype {dtype[:60]} is not supported; use one of {', '.join((*DTYPES, *FLOAT8))}"
+
+
+def _check_dtype(call: ast.Call, name: str, line: int) -> None:
+    if (place := _DTYPE_AT.get(name)) is not None:
+        for node in [*call.args[place : place + 1], *(k.value for k in call.keywords if k.arg == "dtype")]:
+            match node:
+                case ast.Constant(value=str() as text) if text not in (*DTYPES, *FLOAT8, *_SHORT_DTYPES):
+                    raise BadInput(unsupported(text), getattr(node, "lineno", line))
 
 
 def _shown(node: ast.AST) -> str:

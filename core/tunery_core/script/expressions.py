@@ -11,7 +11,7 @@ from tunery_core.errors import BadInput
 from tunery_core.evaluate import size_of
 from tunery_core.ir import buffers, call_name, dtype_of, find, is_float, line_of, scalars
 from tunery_core.nodes import Expr, PrimFunc, Var
-from tunery_core.script.allowlist import DTYPES, FLOAT8, MATH
+from tunery_core.script.allowlist import DTYPES, FLOAT8, MATH, unsupported
 
 # Python's precedence, loosest first.
 _INFIX = {
@@ -42,8 +42,8 @@ _INT32_MAX = 2**31 - 1
 
 
 def checked_dtype(node: Expr) -> str:
-    if (dtype := dtype_of(node)) not in (known := (*DTYPES, *FLOAT8)):
-        raise BadInput(f"the dtype {dtype} is not supported; use one of {', '.join(known)}", line_of(node))
+    if (dtype := dtype_of(node)) not in (*DTYPES, *FLOAT8):
+        raise BadInput(unsupported(dtype), line_of(node))
     return dtype
 
 

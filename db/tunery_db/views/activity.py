@@ -1,17 +1,19 @@
 """What the fleet is doing: jobs, failures, workers and queues."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Collection
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import sqlalchemy as sa
 
+from tunery_core import limits
 from tunery_core.devices import EMULATED
 from tunery_core.errors import NotFound
-from tunery_core.wire import JobStatus, TrialStatus
+from tunery_core.wire import JobStatus, Json, TrialStatus
 from tunery_db.database import Database, Now
-from tunery_db.fleet import ALIVE_SECONDS
+from tunery_db.fleet import ALIVE_SECONDS, why_stalled
 from tunery_db.paging import where_given
-from tunery_db.records import Caller, Projects, TaskKind
+from tunery_db.records import Projects, TaskKind
 from tunery_db.results import WHY_UNSERVED
 from tunery_db.tables import calls, jobs, results, tasks, trials, workers
 
@@ -34,7 +36,15 @@ class JobLine:
     cached: bool
     sender: str
     error: str | None
+    trials: int
+    seconds: float | None
+    worked: float
     trials_total: int
+    trials_before: int
+    cancellations: list[Json] | None
+    rules_version: int
+    rules: dict[str, int]
+    result: str | None
     pruned: int | None
     created_at: float
     started_at: float | None
@@ -44,10 +54,22 @@ class JobLine:
     leading_ms: float | None
     # Why its result is withdrawn or set aside.
     unserved: str | None
+    verified_on: str | None
+    coverage: float | None
+    # Why no worker can take it.
+    stalled: str | None = None
 
     @property
-    def trials_done(self) -> int:
-        return self.trials_kept + (self.pruned or 0)
+    def tried(self) -> int:
+        """As its budget counts: with the trials of earlier searches."""
+        return self.trials_before + self.trials_kept + (self.pruned or 0)
+
+    @property
+    def planned(self) -> int | None:
+        """Likewise. None if it was given only seconds."""
+        return (
+            None if self.seconds and self.trials == limits.TRIALS else self.trials_before + self.trials_total
+        )
 
     @property
     def shape(self) -> str:
@@ -105,14 +127,15 @@ _JOBS = sa.select(
             jobs.c.status == "running",
             sa.select(sa.func.min(trials.c.latency_ms)).where(_of_job).scalar_subquery(),
         ),
-        else_=sa.select(results.c.latency_ms).where(results.c.id == jobs.c.result).scalar_subquery(),
+        else_=results.c.latency_ms,
     ),
-    sa.select(WHY_UNSERVED).where(results.c.id == jobs.c.result).scalar_subquery(),
-)
+    WHY_UNSERVED,
+    *results.c["verified_on", "coverage"],
+).outerjoin(results, results.c.id == jobs.c.result)
 
 
 def job_line(db: Database, job: str, projects: Projects) -> JobLine:
-    for found in _rows(db, JobLine, _JOBS.where(jobs.c.id == job, *_among(projects))):
+    for found in _job_lines(db, _JOBS.where(jobs.c.id == job, *_among(projects))):
         return found
     raise NotFound(f"there is no job {job[:80]}")
 
@@ -122,11 +145,16 @@ def latest_jobs(
 ) -> list[JobLine]:
     query = _JOBS.where(*where_given(jobs, project=projects, status=status and [status]))
     query = query if before is None else query.where(jobs.c.number < before)
-    return _rows(db, JobLine, query.order_by(jobs.c.number.desc()).limit(limit))
+    return _job_lines(db, query.order_by(jobs.c.number.desc()).limit(limit))
 
 
 def jobs_among(db: Database, numbers: list[int]) -> list[JobLine]:
-    return _rows(db, JobLine, _JOBS.where(jobs.c.number.in_(numbers)).order_by(jobs.c.number.desc()))
+    return _job_lines(db, _JOBS.where(jobs.c.number.in_(numbers)).order_by(jobs.c.number.desc()))
+
+
+def jobs_by_id(db: Database, ids: Collection[str], projects: Projects) -> dict[str, JobLine]:
+    found = _job_lines(db, _JOBS.where(jobs.c.id.in_(ids))) if ids else []
+    return {job.id: job for job in found if projects is None or job.project in projects}
 
 
 def jobs_in_flight(db: Database, projects: Projects) -> dict[str, int]:
@@ -138,10 +166,11 @@ def jobs_in_flight(db: Database, projects: Projects) -> dict[str, int]:
         return dict(connection.execute(query.group_by(jobs.c.status)).all())
 
 
-def has_asked_for(db: Database, job: str, caller: Caller) -> bool:
-    query = sa.select(calls.c.id).where(calls.c.job == job, calls.c.sender == caller.name)
+def waiting_for(db: Database, among: Collection[str]) -> list[str]:
+    """Who has a request for one of these jobs."""
+    query = sa.select(calls.c.sender).where(calls.c.job.in_(among)).distinct()
     with db.read() as connection:
-        return connection.execute(query.limit(1)).first() is not None
+        return sorted(connection.execute(query).scalars())
 
 
 def latest_failed_trials(db: Database, projects: Projects, limit: int) -> list[FailedTrial]:
@@ -195,6 +224,21 @@ def backlogs(db: Database, projects: Projects) -> list[Backlog]:
 
 def _among(projects: Projects) -> list[sa.ColumnElement[bool]]:
     return where_given(jobs, project=projects)
+
+
+def _job_lines(db: Database, query: sa.Executable) -> list[JobLine]:
+    why: dict[str, str | None] = {}
+
+    def line(job: JobLine) -> JobLine:
+        if job.ended_at:
+            return job
+        needs = job.device, job.tvm_version, job.rules_version, job.rules
+        if (key := repr(needs)) not in why:
+            why[key] = why_stalled(connection, *needs)
+        return replace(job, stalled=why[key]) if why[key] else job
+
+    with db.read() as connection:
+        return [line(JobLine(*row)) for row in connection.execute(query).all()]
 
 
 def _rows(db: Database, kind: Any, query: sa.Executable) -> list[Any]:

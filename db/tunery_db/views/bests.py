@@ -1,14 +1,17 @@
 """The list of bests: searched, filtered, sorted and paged. Timings and estimates are never in one list."""
 
 import re
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import sqlalchemy as sa
 
 from tunery_db.database import Database
-from tunery_db.paging import where_given
+from tunery_db.paging import values_of, where_given
 from tunery_db.records import Projects
 from tunery_db.tables import summaries
+from tunery_db.words import contains, holds
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,11 @@ class Summary:
     shapes: str
     dtypes: str
     rule: str
+    rank: str
     ms: float
     gflops: float
     gbs: float
     gain: float
-    first_ms: float
     created_at: float
 
 
@@ -50,27 +53,43 @@ class Selection:
     sort: str = "created_at"
     descending: bool = True
 
+    @property
+    def order(self) -> tuple[str, ...]:
+        """The columns that tell rows apart. Each index holds all but the last."""
+        among_equals = "rank" if isinstance(summaries.c[self.sort].type, sa.Text) else "result"
+        return tuple(dict.fromkeys([self.sort, among_equals, "project"]))
 
-# The start of a workload's key, or a result's id.
-_KEY = re.compile(r"#([0-9a-f]+)|([0-9a-f]{16,})")
+    def position_of(self, row: Summary) -> "Position":
+        return tuple(getattr(row, name) for name in self.order)
+
+
+Position = tuple[str | float, ...]
+# For each kind, timed or not: the results that may match, or None where they are many.
+_Candidates = dict[bool, Sequence[str] | None]
+
+# The start of a workload's key or of a result's id. Without the mark it may also be part of a name.
+_KEY = re.compile(r"#([0-9a-f]+)|([0-9a-f]{6,})")
 _FEW = 200
 _SUMMARIES = sa.select(*(summaries.c[field.name] for field in fields(Summary)))
 
 
-def select(
-    db: Database, selection: Selection, limit: int, after: tuple[str | float, str, str] | None = None
-) -> list[Summary]:
-    """`after` is the sort value, the result and the project of the row before the first."""
-    columns, conditions = summaries.c, _conditions(db, selection)
-    order = columns[selection.sort], columns.result, columns.project
-    if after is not None:
-        # The indexes end with the result, so that is where the list is entered.
-        position, indexed = sa.tuple_(*order), sa.tuple_(*order[:2])
-        conditions.append(position < after if selection.descending else position > after)
-        conditions.append(indexed <= after[:2] if selection.descending else indexed >= after[:2])
-    query = _SUMMARIES.where(*conditions)
-    query = query.order_by(*(column.desc() if selection.descending else column for column in order))
-    return _summaries(db, query.limit(limit))
+def select(db: Database, selection: Selection, limit: int, after: Position | None = None) -> list[Summary]:
+    """`after` is the position of the row before the first."""
+    return _among(db, selection, _candidates(db, selection, [selection.timed]), limit, after)
+
+
+def search(
+    db: Database, selection: Selection, limit: int, after: Position | None
+) -> tuple[list[Summary], bool]:
+    """As `select`, and whether its words also find something of the other kind. No device has both."""
+    if not selection.words or selection.device:
+        return select(db, selection, limit, after), False
+    candidates, other = (
+        _candidates(db, selection, [True, False]),
+        replace(selection, timed=not selection.timed),
+    )
+    elsewhere = _among(db, replace(other, sort="created_at"), candidates, 1, None)
+    return _among(db, selection, candidates, limit, after), bool(elsewhere)
 
 
 def of_workload(db: Database, workload: str, projects: Projects) -> list[Summary]:
@@ -80,59 +99,86 @@ def of_workload(db: Database, workload: str, projects: Projects) -> list[Summary
 
 
 def distinct(db: Database, name: str, timed: bool, projects: Projects) -> list[str]:
-    """A column's values. It hops through the index, where DISTINCT would read all of it."""
-    column = summaries.c[name]
-    least = (
-        sa.select(column)
-        .where(summaries.c.timed == timed, *where_given(summaries, project=projects))
-        .order_by(column)
-        .limit(1)
-    )
-    found = sa.select(least.where(column > "").scalar_subquery().label("value")).cte(recursive=True)
-    following = least.where(column > found.c.value).correlate(found).scalar_subquery()
-    found = found.union_all(sa.select(following).where(found.c.value.is_not(None)))
+    own = summaries.c.timed == timed, *where_given(summaries, project=projects)
     with db.read() as connection:
-        return [value for value in connection.execute(sa.select(found.c.value)).scalars() if value]
+        return values_of(connection, summaries.c[name], *own)
 
 
-def _conditions(db: Database, selection: Selection) -> list[sa.ColumnElement[bool]]:
+def _among(
+    db: Database, selection: Selection, candidates: _Candidates, limit: int, after: Position | None
+) -> list[Summary]:
+    of_kind: sa.ColumnElement[bool] = summaries.c.timed == selection.timed
+    conditions = [of_kind, *where_given(summaries, project=selection.projects)]
+    if (few := candidates[selection.timed]) is not None:
+        if not few:
+            return []
+        # As an expression, so that no index in the list's order is taken instead.
+        conditions = [summaries.c.result.in_(few), sa.case((sa.and_(*conditions), True), else_=False)]
+    order = [summaries.c[name] for name in selection.order]
+    if after is not None:
+        position, indexed = sa.tuple_(*order), sa.tuple_(*order[:-1])
+        conditions.append(position < after if selection.descending else position > after)
+        conditions.append(indexed <= after[:-1] if selection.descending else indexed >= after[:-1])
+    query = _SUMMARIES.where(*conditions, *_filters(db, selection))
+    query = query.order_by(*(column.desc() if selection.descending else column for column in order))
+    return _summaries(db, query.limit(limit))
+
+
+def _filters(db: Database, selection: Selection) -> list[sa.ColumnElement[bool]]:
     columns = summaries.c
     exact = {"device": selection.device, "operator": selection.operator}
     conditions = [columns[name] == value for name, value in exact.items() if value]
     if selection.dtype:
-        mixes = [
-            mix
-            for mix in distinct(db, "dtypes", selection.timed, selection.projects)
-            if selection.dtype in mix.split()
-        ]
-        conditions.append(columns.dtypes.in_(mixes))
+        conditions.append(contains(db, " " + columns.dtypes + " ", f" {selection.dtype} "))
+    for word in selection.words:
+        key, text = _KEY.fullmatch(word), holds(db, columns.words, word)
+        conditions.append(text if not key else _keyed(key[1]) if key[1] else _keyed(key[2]) | text)
+    return conditions
+
+
+def _candidates(db: Database, selection: Selection, kinds: Sequence[bool]) -> _Candidates:
+    """Walking the list in order finds what is common at once, but reads every row for what is rare.
+
+    So a narrow index is read first. `words` holds the filters' values too.
+    """
+    columns, projects = summaries.c, selection.projects
     keys = [key[1] or key[2] for word in selection.words if (key := _KEY.fullmatch(word))]
-    words = [_holds(db, word) for word in selection.words if not _KEY.fullmatch(word)]
-    by_key = [_keyed(key) for key in keys]
-    of_kind: sa.ColumnElement[bool] = columns.timed == selection.timed
-    theirs = where_given(summaries, project=selection.projects)
-    if conditions or words or keys or theirs:
-        # Walking the list in order finds what is common at once, but reads every row for what is rare.
-        # So a narrow index is read first. `words` holds the filters' values too.
-        values = [_holds(db, value) for value in (*exact.values(), selection.dtype) if value]
-        narrowing = by_key or [of_kind, *theirs, *words, *values]
-        found = sa.select(columns.result).where(*narrowing)
-        with db.read() as connection:
-            few = connection.execute(found.limit(_FEW)).scalars().all()
-        if len(few) < _FEW:
-            # As an expression, so that no index in the list's order is taken instead.
-            of_kind = columns.result.in_(few) & sa.case((of_kind, True), else_=False)
-    return [of_kind, *theirs, *conditions, *words, *by_key]
+    texts = [*selection.words, *filter(None, [selection.device, selection.operator, selection.dtype])]
+    if not texts:
+        own = where_given(summaries, project=projects)
+        few = _found(db, _FEW, columns.timed == selection.timed, *own) if own else None
+        return {selection.timed: None if few is None or len(few) == _FEW else [row.result for row in few]}
+    ways = [_keyed(key) for key in keys]
+    if not any(word.startswith("#") and _KEY.fullmatch(word) for word in selection.words):
+        in_text = sa.and_(*(holds(db, columns.indexed_words, word) for word in texts))
+        ways.append(in_text | (columns.indexed_words == ""))
+    # As expressions, so that their own indexes are not taken.
+    theirs = [] if projects is None else [(columns.project + "").in_(sorted(projects))]
+
+    def of(kinds: Sequence[bool], most: int) -> list[Any]:
+        one = [sa.case((columns.timed == kinds[0], True), else_=False)] * (len(kinds) == 1)
+        return [row for way in ways for row in _found(db, most, way, *theirs, *one)]
+
+    sample, found = of(kinds, _FEW * len(kinds)), _Candidates()
+    for kind in kinds:
+        rows = [row for row in sample if row.timed == kind]
+        if len(sample) >= _FEW * len(kinds):
+            # The index is in the order of devices, so one kind may have crowded out the other.
+            rows = rows if len(rows) >= _FEW else of([kind], _FEW)
+        found[kind] = None if len(rows) >= _FEW else [row.result for row in rows]
+    return found
+
+
+def _found(db: Database, most: int, *conditions: sa.ColumnElement[bool]) -> Sequence[Any]:
+    with db.read() as connection:
+        return connection.execute(
+            sa.select(*summaries.c["result", "timed"]).where(*conditions).limit(most)
+        ).all()
 
 
 def _keyed(start: str) -> sa.ColumnElement[bool]:
-    """Keys are hexadecimal, so all that begin alike sort before a g."""
-    return summaries.c.workload.between(start, f"{start}g") | (summaries.c.result == start)
-
-
-def _holds(db: Database, word: str) -> sa.ColumnElement[bool]:
-    position = sa.func.instr if db.engine.name == "sqlite" else sa.func.strpos
-    return position(summaries.c.words, word.lower()) > 0
+    """Both are hexadecimal, so all that begin alike sort before a g."""
+    return sa.or_(*(summaries.c[name].between(start, f"{start}g") for name in ("workload", "result")))
 
 
 def _summaries(db: Database, query: sa.Executable) -> list[Summary]:

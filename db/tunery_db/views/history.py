@@ -6,13 +6,15 @@ from dataclasses import dataclass, fields, replace
 import sqlalchemy as sa
 from pydantic import JsonValue
 
+from tunery_core.coverage import only_compiled
 from tunery_core.devices import Device
 from tunery_core.errors import NotFound
 from tunery_core.wire import Json, TrialStatus
 from tunery_db.database import Database
+from tunery_db.outdated import OUTDATED
 from tunery_db.paging import where_given
 from tunery_db.records import Projects, Slot
-from tunery_db.results import SERVED, is_open_to
+from tunery_db.results import SERVED, WHY_UNSERVED, in_slot, is_open_to
 from tunery_db.tables import bests, devices, jobs, results, trials
 
 
@@ -29,6 +31,32 @@ class TrialLine:
     worker: str
     resources: dict[str, int] | None
     facts: JsonValue
+    code: str | None
+
+    @property
+    def is_unchecked(self) -> bool:
+        return self.status == "ok" and only_compiled(self.message)
+
+
+@dataclass(frozen=True)
+class Unserved:
+    """A result that is withdrawn or set aside."""
+
+    id: str
+    hint: Json
+    why: str
+
+    @property
+    def is_banned(self) -> bool:
+        """One that only older checks had passed may well be right, and may win again."""
+        return self.why != OUTDATED
+
+
+@dataclass(frozen=True)
+class Origin:
+    gain: float | None
+    # It came in a dump, and has not been checked here.
+    loaded: bool
 
 
 @dataclass(frozen=True)
@@ -68,6 +96,21 @@ def trial_lines(db: Database, job_ids: Sequence[str]) -> list[TrialLine]:
         # Sorted here: asked for an order, a database may walk all trials by their ids.
         rows = connection.execute(_TRIALS.where(trials.c.job.in_(job_ids)))
         return sorted((TrialLine(*row) for row in rows), key=lambda trial: trial.id)
+
+
+def unserved_in(db: Database, slot: Slot, projects: Projects) -> list[Unserved]:
+    query = sa.select(results.c.id, results.c.hint, WHY_UNSERVED).order_by(results.c.created_at.desc())
+    with db.read() as connection:
+        rows = connection.execute(query.where(in_slot(results, slot), ~SERVED, is_open_to(projects)))
+        return [Unserved(*row) for row in rows]
+
+
+def origin_of(db: Database, result: str) -> Origin:
+    with db.read() as connection:
+        row = connection.execute(
+            sa.select(results.c.gain, results.c.loaded).where(results.c.id == result)
+        ).first()
+    return Origin(*row or (None, False))
 
 
 def device_named(db: Database, name: str) -> Device:

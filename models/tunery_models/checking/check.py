@@ -51,6 +51,9 @@ class Check:
     ) -> None:
         start = time.monotonic()
         self._source, self._lowered = source, lowered
+        # Of the tuned module, which can't run here if it is for another machine.
+        self.has_run_tuned = False
+        self.fault: str | None = None
         self.expected = expectations(source, given, sizes, index_limits(lowered, source.entry, sizes))
         self.expected += self._at_other_sizes(given, sizes, points) if len(points) > 1 else []
         fault = _fault(source, self.expected, lambda: self.unscheduled, _rewritten) or self._in_segments()
@@ -85,14 +88,20 @@ class Check:
     def tuned(self, tuned: Module, schedule: Callable[[Module], Module]) -> None:
         """`schedule` made it of the lowered module, and can do the same for a part of that."""
         start, lowered = time.monotonic(), without_gpu_kernels(self._lowered)
-        fault = _fault(
+
+        def whole() -> Executable | None:
+            executable = as_tuned(tuned if lowered is self._lowered else schedule(lowered))
+            self.has_run_tuned = executable is not None
+            return executable
+
+        self.fault = _fault(
             RelaxSource(lowered, self._source.entry),
             self.expected,
-            lambda: as_tuned(tuned if lowered is self._lowered else schedule(lowered)),
+            whole,
             lambda part: as_tuned(schedule(part)),
         )
-        if fault:
-            raise TuningFailed(f"the tuned model fails its check, first at {fault}")
+        if self.fault:
+            raise TuningFailed(f"the tuned model fails its check, first at {self.fault}")
         self.seconds += time.monotonic() - start
 
     def _in_segments(self) -> str | None:

@@ -24,6 +24,7 @@ _QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 @dataclass(frozen=True, eq=False)
 class OnnxSource(Source):
     peer = "ONNX Runtime"
+    front_end = "onnx"
 
     inputs: Sequence[Input]
     weights: Mapping[str, Array]

@@ -31,6 +31,7 @@ from tunery_models.source import Noise, Source
 @dataclass(frozen=True, eq=False)
 class TorchSource(Source):
     peer = "PyTorch"
+    front_end = "pytorch"
 
     # In ATen's operators, which write to nothing.
     graph: fx.GraphModule
@@ -74,6 +75,17 @@ class TorchSource(Source):
         examples = [x for x in pytree.tree_leaves(exported.example_inputs) if isinstance(x, torch.Tensor)]
         examples = examples if len(examples) == len(inputs) else []
         return cls(program.graph_module, inputs, constants, nodes, outputs, examples, guards)
+
+    @property
+    def name(self) -> str | None:
+        """The class of the outermost module that its operators are in."""
+        kinds = (
+            kind
+            for node in self.nodes
+            for path, kind in node.meta.get("nn_module_stack", {}).values()
+            if not path
+        )
+        return next((str(kind).rpartition(".")[2] for kind in kinds), None)
 
     @functools.cached_property
     def module(self) -> Module:

@@ -32,9 +32,8 @@ def workloads_of(programs: Sequence[Program], steady: Sequence[Collection[int]])
         for step in program.steps:
             packable = [at for at in step.factors if step.tensors[at][0] in own and not step.sizes]
             steps.setdefault(step.script, []).append((step, packable))
-    ranges = {symbol: own for program in programs for symbol, own in program.ranges.items()}
-    traced = {symbol: own[0] for symbol, own in ranges.items()}
-    points = list(_points(ranges, [step for program in programs for step in program.steps]))[:_POINTS]
+    traced = {symbol: own[0] for program in programs for symbol, own in program.ranges.items()}
+    points = points_of(programs)
     kernels = []
     for number, (script, calls) in enumerate(steps.items()):
         first = calls[0][0]
@@ -50,6 +49,12 @@ def workloads_of(programs: Sequence[Program], steady: Sequence[Collection[int]])
             _at(kernel, own_steps, traced, 0) if first.sizes else sized[0]
         ]
     return kernels
+
+
+def points_of(programs: Sequence[Program]) -> list[Point]:
+    """The sizes of their symbols that kernels are tuned at."""
+    ranges = {symbol: own for program in programs for symbol, own in program.ranges.items()}
+    return list(_points(ranges, [step for program in programs for step in program.steps]))[:_POINTS]
 
 
 def _at(kernel: Kernel, steps: Sequence[Step], point: Point, number: int) -> Kernel:

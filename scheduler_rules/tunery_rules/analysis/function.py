@@ -58,7 +58,7 @@ class Analysis:
 
     @functools.cached_property
     def bytes(self) -> int:
-        """The least traffic: each parameter read once if it is read, and written once if it is written."""
+        """Of its parameters, whole: each once if it is read, and once if it is written."""
         return sum(bytes_of(param, self.sizes) for used in roles(self.func) for param in used & self._params)
 
     @functools.cached_property

@@ -48,7 +48,7 @@ def table(visit: Visit) -> Response:
 def code(visit: Visit, result: str, part: str) -> Response:
     if part not in ("schedule", "source"):
         raise NotFound("a result has a schedule and a source")
-    script, source, device = history.code_of(visit.db, result, visit.projects)
+    script, source, device = history.code_of(visit.db, result, visit.reach)
     if part == "schedule":
         return PlainTextResponse(script, headers=_saved_as("schedule.py"))
     suffix = BACKENDS[history.device_named(visit.db, device).kind].suffix
@@ -66,7 +66,7 @@ def _chunks(db: Database, selection: bests.Selection) -> Iterator[str]:
         yield _lines(map(_cells, rows))
         if len(rows) < _ROWS_AT_ONCE:
             return
-        after = getattr(rows[-1], selection.sort), rows[-1].result, rows[-1].project
+        after = selection.position_of(rows[-1])
 
 
 def _cells(row: bests.Summary) -> list[str | float | None]:

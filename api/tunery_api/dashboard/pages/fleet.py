@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from tunery_api.dashboard.visit import Visit
 from tunery_core.devices import EMULATED
-from tunery_db.views import activity, bests
+from tunery_db.views import activity, bests, tuned_models
 
 _SHOWN = 6
 
@@ -26,6 +26,7 @@ def overview(visit: Visit) -> Response:
             for job in activity.latest_jobs(db, projects, s, _SHOWN)
         ],
         workers=workers,
+        models=list(tuned_models.latest(db, projects, (), _SHOWN // 2).values()),
         waiting=sum(backlog.tasks for backlog in activity.backlogs(db, projects)),
         timed=bests.select(db, bests.Selection(projects, timed=True), _SHOWN),
         emulated=bests.select(db, bests.Selection(projects, timed=False), _SHOWN // 2),

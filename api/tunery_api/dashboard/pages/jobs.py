@@ -1,4 +1,4 @@
-"""The list of jobs, and one job as it runs."""
+"""The list of jobs, those that were sent together, and one job as it runs."""
 
 from http import HTTPStatus
 from urllib.parse import quote
@@ -6,12 +6,15 @@ from urllib.parse import quote
 from pydantic import Field
 from starlette.responses import RedirectResponse, Response
 
-from tunery_api.dashboard import charts
+from tunery_api.dashboard import charts, checks
+from tunery_api.dashboard.evidence import evidence, unserved_hints
 from tunery_api.dashboard.rendering import workload_url
 from tunery_api.dashboard.trials import cost, passed
 from tunery_api.dashboard.visit import Visit
 from tunery_core.wire import Input, JobStatus
-from tunery_db import jobs
+from tunery_db import batches, jobs
+from tunery_db.records import Slot, digest
+from tunery_db.trials import races_of
 from tunery_db.views import activity, history
 
 _ROWS = 40
@@ -35,28 +38,65 @@ def listing(visit: Visit) -> Response:
 
 
 def show(visit: Visit, id: str) -> Response:
-    skip = visit.options(JobOptions).skip
+    db, skip = visit.db, visit.options(JobOptions).skip
     # The job first: if it has ended, the trials that are read after it are all of them.
-    job, line = jobs.get(visit.db, id, visit.projects), activity.job_line(visit.db, id, visit.projects)
-    trials = history.trial_lines(visit.db, [id])
+    job, line = jobs.get(db, id, visit.reach), activity.job_line(db, id, visit.reach)
+    trials, races = history.trial_lines(db, [id]), races_of(db, [id]).get(id)
     total = len(trials) if job.ended else min(job.trials_total, max(64, 2 * len(trials)))
-    winner = job.best.hint if job.best else None
+    served = job.best.hint if job.best else None
+    winner = races.winner if races else served
+    unserved = unserved_hints(trials, history.unserved_in(db, Slot.of(line), visit.reach), served)
+    found = evidence(winner, races, trials, unserved)
     chart = charts.progress(
-        trials, total, not line.emulated, winner, lambda trial: workload_url(line, b=trial.id) + "#compare"
+        trials,
+        total,
+        not line.emulated,
+        winner,
+        lambda trial: workload_url(line, b=trial.id) + "#compare",
+        unserved,
     )
+    checked = job.best and checks.of_result(job.best, history.origin_of(db, job.best.id).loaded)
     return visit.render(
         "job.html",
         job=job,
         line=line,
+        checked=checked or checks.of_trials(job.device, trials),
         chart=chart,
-        leading=min(map(cost, passed(trials)), default=None),
+        evidence=found,
+        rounds=charts.rounds(found),
+        unserved=unserved,
+        leading=min(
+            (cost(t) for t in passed(trials) if not unserved or digest(t.hint) not in unserved), default=None
+        ),
         failures=sum(trial.status != "ok" for trial in trials),
         rows=trials[::-1][skip : skip + _ROWS],
         following=skip + _ROWS if skip + _ROWS < len(trials) else None,
-        has_asked=not job.ended and activity.has_asked_for(visit.db, id, visit.user),
+        waiting=[] if job.ended else activity.waiting_for(db, [id]),
     )
 
 
-def cancel(visit: Visit, id: str) -> Response:
-    jobs.cancel(visit.db, id, visit.user)
+def withdraw(visit: Visit, id: str) -> Response:
+    """All of one's own requests, since a double click makes two. A second time it does nothing."""
+    jobs.cancel(visit.db, id, visit.user, "own")
     return RedirectResponse(f"/jobs/{quote(id)}", HTTPStatus.SEE_OTHER)
+
+
+def stop(visit: Visit, id: str) -> Response:
+    jobs.cancel(visit.db, id, visit.user, "everyone's")
+    return RedirectResponse(f"/jobs/{quote(id)}", HTTPStatus.SEE_OTHER)
+
+
+def batch(visit: Visit, id: str) -> Response:
+    named = batches.job_ids(visit.db, id, visit.reach)
+    lines = activity.jobs_by_id(visit.db, named, visit.reach)
+    flying = [job.id for job in lines.values() if not job.ended_at]
+    rows = [lines[job] for job in named if job in lines]
+    return visit.render(
+        "batch.html", id=id, rows=rows, flying=flying, waiting=activity.waiting_for(visit.db, flying)
+    )
+
+
+def withdraw_batch(visit: Visit, id: str) -> Response:
+    for job in jobs.in_flight(visit.db, batches.job_ids(visit.db, id, visit.user.projects)):
+        jobs.cancel(visit.db, job, visit.user, "own")
+    return RedirectResponse(f"/batches/{quote(id)}", HTTPStatus.SEE_OTHER)

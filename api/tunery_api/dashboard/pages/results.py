@@ -1,21 +1,26 @@
 """The list of bests. Its whole state is in the URL."""
 
-import math
-from typing import Literal
+import contextlib
+import json
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 from starlette.responses import Response
 
-from tunery_api.dashboard.formats import TIMES
 from tunery_api.dashboard.visit import Visit
 from tunery_core.errors import BadInput
 from tunery_core.wire import Input
 from tunery_db.records import Projects
-from tunery_db.views import bests
+from tunery_db.views import bests, tuned_models
 
 _ROWS = 40
-_COLUMNS = {"latency": "ms", "tuned": "created_at", "dtype": "dtypes"}
+_MODELS = 4
+_COLUMNS = {"latency": "ms", "tuned": "created_at", "dtype": "dtypes", "name": "rank"}
 _TEXTS = ("name", "operator", "dtype", "device")
+
+
+_Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+_BY_TEXT, _BY_NUMBER = TypeAdapter(tuple[_Text, ...]), TypeAdapter(tuple[FiniteFloat, _Text, _Text])
 
 
 class Options(Input):
@@ -38,7 +43,7 @@ class Options(Input):
         return bests.Selection(
             projects=projects,
             timed=self.kind == "timed",
-            words=tuple(map(_as_stored, self.q.split())),
+            words=tuple(self.q.lower().split()),
             device=self.device,
             operator=self.operator,
             dtype=self.dtype,
@@ -50,7 +55,7 @@ class Options(Input):
 def show(visit: Visit) -> Response:
     options, complete = visit.options(Options), visit.summarizer.catch_up()
     selection = options.selection(visit.projects)
-    rows = bests.select(visit.db, selection, _ROWS + 1, _position(options))
+    rows, elsewhere = bests.search(visit.db, selection, _ROWS + 1, _position(options, selection))
     last = rows[_ROWS - 1] if len(rows) > _ROWS else None
     choices = {
         name: bests.distinct(visit.db, name, selection.timed, selection.projects)
@@ -62,30 +67,21 @@ def show(visit: Visit) -> Response:
         "results.html",
         options=options,
         rows=rows[:_ROWS],
-        following=last and f"{getattr(last, selection.sort)}~{last.result}.{last.project}",
+        following=last and json.dumps(selection.position_of(last)),
+        elsewhere=elsewhere,
+        models=list(tuned_models.latest(visit.db, selection.projects, selection.words, _MODELS).values())
+        if selection.words
+        else [],
         choices=choices,
         complete=complete,
     )
 
 
-def _as_stored(word: str) -> str:
-    """Nobody types a multiplication sign in 512x512."""
-    word = word.lower()
-    sizes = word.split("x")
-    return TIMES.join(sizes) if all(size.isdecimal() for size in sizes if size) and any(sizes) else word
-
-
-def _position(options: Options) -> tuple[str | float, str, str] | None:
+def _position(options: Options, selection: bests.Selection) -> bests.Position | None:
     if options.after is None:
         return None
-    value, _, row = options.after.rpartition("~")
-    result, _, project = row.partition(".")
-    if options.sort in _TEXTS:
-        return value, result, project
-    try:
-        number = float(value)
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number):
-        raise BadInput("after: this is not a place in the list; go back to its first page")
-    return number, result, project
+    with contextlib.suppress(ValidationError):
+        position = (_BY_TEXT if options.sort in _TEXTS else _BY_NUMBER).validate_json(options.after)
+        if len(position) == len(selection.order):
+            return position
+    raise BadInput("after: this is not a place in the list; go back to its first page")

@@ -2,60 +2,53 @@
 
 import itertools
 import json
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Literal
 from urllib.parse import urlencode
 
-from pydantic import Field
 from starlette.responses import Response
 
-from tunery_api.dashboard import charts
+from tunery_api.dashboard import charts, checks
 from tunery_api.dashboard.code import Listing, listing
-from tunery_api.dashboard.rendering import workload_url
+from tunery_api.dashboard.evidence import Evidence, evidence, unserved_hints
 from tunery_api.dashboard.roofline import roofline
+from tunery_api.dashboard.searches import TrialOptions, of_trials
 from tunery_api.dashboard.snippet import snippet
-from tunery_api.dashboard.trials import cost, differences, passed, varied_fields
+from tunery_api.dashboard.spelling import as_written
 from tunery_api.dashboard.visit import Visit
 from tunery_backends.registry import BACKENDS
 from tunery_core import limits
 from tunery_core.devices import Device
 from tunery_core.errors import BadInput, NotFound
+from tunery_core.races import Races
+from tunery_core.upkeep import WithdrawRequest
 from tunery_core.versions import tvm_version
-from tunery_core.wire import Input, Json, Result
+from tunery_core.wire import Result
 from tunery_db import results
 from tunery_db.names import get_workload
 from tunery_db.records import Slot
-from tunery_db.views import activity, bests, history
-from tunery_db.views.history import TrialLine
+from tunery_db.trials import races_of
+from tunery_db.views import activity, bests, history, tuned_models
 
 _JOBS = 50
-_LEADERS = 8
-_CHOICES = 200
-_FAILURES = 50
 _NEIGHBOURS = 50
+_MODELS = 30
 
 
-class Options(Input):
+class Options(TrialOptions):
     device: str | None = None
     sizes: str | None = None
     tvm: str | None = None
     pack: bool = False
     code: Literal["hint", "schedule", "source"] = "schedule"
-    rule: str | None = None
-    # The two trials to compare.
-    a: int | None = None
-    b: int | None = None
-    # How many failed trials to pass over.
-    skip: int = Field(default=0, ge=0)
 
 
 def show(visit: Visit, key: str) -> Response:
-    db, options = visit.db, visit.options(Options)
-    workload = get_workload(db, key, visit.projects)
+    db, options, projects = visit.db, visit.options(Options), visit.having(key)
+    workload = get_workload(db, key, projects)
     visit.summarizer.summarize(key)
-    summaries = {Slot.of(summary): summary for summary in bests.of_workload(db, key, visit.projects)}
-    searches = history.searches(db, key, visit.projects)
+    summaries = {Slot.of(summary): summary for summary in bests.of_workload(db, key, projects)}
+    searches = history.searches(db, key, projects)
     # The timed come first, then those that have a result, then the latest.
     ranked = sorted(summaries, key=lambda slot: (not summaries[slot].timed, -summaries[slot].created_at))
     slots = list(dict.fromkeys([*ranked, *(search.slot for search in searches)]))
@@ -69,13 +62,22 @@ def show(visit: Visit, key: str) -> Response:
         profile, unprofiled = visit.service.reader.profile(workload, slot.sizes, device), None
     except BadInput as error:
         profile, unprofiled = None, str(error)
-    some = bests.select(db, bests.Selection(visit.projects, device=slot.device, sort="device"), _NEIGHBOURS)
+    some = bests.select(db, bests.Selection(projects, device=slot.device, sort="device"), _NEIGHBOURS)
     others = [
         other
         for other in some
         if other.result != (best and best.id) and other.tvm_version == slot.tvm_version
     ]
-    program = best and snippet(workload, slot, best, profile, visit.server, visit.needs_token)
+    written = as_written(visit, workload, slot.sizes, projects)
+    unserved, hint = history.unserved_in(db, slot, projects), best.hint if best else None
+    barred, raced = unserved_hints(trials, unserved, hint), races_of(db, [job.id for job in jobs])
+    origin = history.origin_of(db, best.id) if best else None
+    finals: list[tuple[activity.JobLine | None, Evidence]] = [
+        (job, evidence(raced[job.id].winner, raced[job.id], trials, barred))
+        for job in _finals(best, jobs, raced)
+    ]
+    told = finals or [(None, evidence(hint, None, trials, barred))]
+    program = best and snippet(written, slot, best, profile, visit.server, visit.needs_token)
     return visit.render(
         "workload.html",
         options=options,
@@ -87,6 +89,15 @@ def show(visit: Visit, key: str) -> Response:
         device=device,
         best=best,
         summary=summary,
+        checked=checks.of_result(best, origin.loaded)
+        if best and origin
+        else checks.of_trials(slot.device, trials),
+        gain=origin and origin.gain,
+        finals=[(job, found, charts.rounds(found)) for job, found in told],
+        unserved=unserved,
+        barred=barred,
+        uses=tuned_models.using(db, key, projects, _MODELS),
+        parameter_names=written.parameters,
         code=best and _code(best, device, options.code),
         snippet=program and listing(program, "python"),
         profile=profile,
@@ -95,8 +106,33 @@ def show(visit: Visit, key: str) -> Response:
         jobs=jobs,
         older_jobs=len(behind) - len(jobs),
         tune_again=_submit_url(slot, len(trials)),
-        **_of_trials(trials, slot, not device.emulated, best.hint if best else None, options),
+        **of_trials(
+            trials,
+            slot,
+            not device.emulated,
+            hint,
+            options,
+            [raced[job.id] for job in jobs if job.id in raced],
+            barred,
+        ),
     )
+
+
+def withdraw(visit: Visit, result: str) -> Response:
+    """A second click finds it gone, and changes nothing."""
+    if not results.why_unserved(visit.db, [result], visit.user.projects).reasons:
+        request = WithdrawRequest.checked({"reason": visit.form.get("reason", "").strip()})
+        visit.service.withdraw(result, request, visit.user)
+    return visit.back("/results")
+
+
+def _finals(
+    best: Result | None, jobs: Sequence[activity.JobLine], raced: Mapping[str, Races]
+) -> list[activity.JobLine]:
+    """The job whose final gave the best its latency, and the latest that it has won since."""
+    won = [job for job in jobs if best and job.result == best.id and job.id in raced]
+    deciding = [job for job in won if best and raced[job.id].latency_ms == best.latency_ms][-1:]
+    return deciding + [job for job in won[:1] if job not in deciding]
 
 
 def _latest(jobs: Sequence[activity.JobLine]) -> list[activity.JobLine]:
@@ -141,50 +177,9 @@ def _code(best: Result, device: Device, part: str) -> Listing:
 
 
 def _submit_url(slot: Slot, trials: int) -> str:
-    """The canonical script names its symbols by position."""
-    shape = ",".join(f"n{position}={size}" for position, size in enumerate(slot.sizes))
-    fields = {"workload": slot.workload, "device": slot.device, "shape": shape, "pack": "on" * slot.pack}
+    sizes = slot.columns()["sizes"]
+    fields = {"workload": slot.workload, "device": slot.device, "sizes": sizes, "pack": "on" * slot.pack}
     budget = min(2 * trials, 1024) or ""
     return (
         f"/submit?{urlencode({name: value for name, value in {**fields, 'trials': budget}.items() if value})}"
     )
-
-
-def _of_trials(
-    trials: list[TrialLine], slot: Slot, timed: bool, hint: Json | None, options: Options
-) -> dict[str, Any]:
-    good, failed = passed(trials), [trial for trial in trials if trial.status != "ok"]
-    leaders = sorted(good, key=cost)
-    winner = next((trial for trial in leaders if trial.hint == hint), None)
-    rules = list(dict.fromkeys(str(trial.hint["rule"]) for trial in [*filter(None, [winner]), *leaders]))
-    rule = options.rule if options.rule and options.rule in rules else next(iter(rules), "")
-    by_id = {trial.id: trial for trial in trials}
-    left = by_id.get(options.a or 0) or winner or next(iter(leaders + failed), None)
-    right = by_id.get(options.b or 0) or next((t for t in good[:1] + leaders + failed if t != left), None)
-    pair = [left, right] if left and right else []
-    causes: dict[tuple[str, str | None], list[TrialLine]] = defaultdict(list)
-    for trial in failed[options.skip : options.skip + _FAILURES]:
-        causes[trial.status, trial.message].append(trial)
-    page = workload_url(slot)
-
-    def link(trial: TrialLine) -> str:
-        return f"{page}&b={trial.id}#compare"
-
-    return {
-        "trials": len(trials),
-        "winner": winner,
-        "first": next(iter(good), None),
-        "leaders": [(trial, cost(trial)) for trial in leaders[:_LEADERS]],
-        "progress": charts.progress(trials, len(trials), timed, hint, link),
-        "rules": rules,
-        "rule": rule,
-        "fields": [
-            (field, charts.by_value(field, timed, hint, link)) for field in varied_fields(trials, rule)
-        ],
-        "pair": [(trial, cost(trial) if trial.status == "ok" else None) for trial in pair],
-        "differences": differences(*pair) if pair else [],
-        "choices": {t.id: (t, cost(t)) for t in leaders[:_CHOICES] + failed[:_CHOICES] + pair}.values(),
-        "failures": len(failed),
-        "causes": causes,
-        "more_failures": options.skip + _FAILURES if options.skip + _FAILURES < len(failed) else None,
-    }

@@ -20,6 +20,8 @@
       trial: dots(8, "card", "trial"),
       other: dots(8, "card", "other"),
       failed: dots(9, "bad", "card", 2),
+      withdrawn: dots(9, "card", "bad"),
+      round: dots(8, "card", "winner"),
       winner: dots(13, "card", "winner", 2),
       steps: line("good", { paths: uPlot.paths.stepped({ align: 1 }) }),
       roof: line("muted"),
