@@ -24,7 +24,7 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 programs: $(GENERATOR)/bin/openapi-python-client
-	@missing=$$(for name in redis-server chromium curl g++ git pgbouncer; do PATH=$$PATH:/usr/sbin command -v $$name >/dev/null || echo $$name; done; \
+	@missing=$$(for name in redis-server chromium curl g++ git openssl pgbouncer; do PATH=$$PATH:/usr/sbin command -v $$name >/dev/null || echo $$name; done; \
 		command -v qemu-aarch64 >/dev/null || echo qemu-user; \
 		command -v aarch64-linux-gnu-gcc >/dev/null || echo gcc-aarch64-linux-gnu libc6-dev-arm64-cross; \
 		command -v initdb >/dev/null || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || echo postgresql); \

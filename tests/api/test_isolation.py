@@ -10,7 +10,7 @@ import pytest
 from tests.support import orders
 from tests.support.samples import workload
 from tests.support.site import site_on
-from tests.support.stocked import VERSIONS, matmul, stock
+from tests.support.stocked import VERSIONS, matmul, model_of, stock
 from tunery_api.dashboard.site import PAGES
 from tunery_core.devices import cpu_device
 from tunery_db import fleet
@@ -57,7 +57,10 @@ def team(db):
         with db.write() as connection:
             held = {"worker": f"worker of {orders.DEVICE.name}", "lease_until": 1e12}
             connection.execute(tasks.update().where(tasks.c.job == flying[0]).values(held))
-        ids = [*(job.id for job in made), *flying, batch.json()["id"], owner.token.id]
+        model = owner(
+            "POST", "/v1/models", json=model_of("hush_model", (made[1], 1), (made[3], 2)).model_dump()
+        )
+        ids = [model.json()["id"], *(job.id for job in made), *flying, batch.json()["id"], owner.token.id]
         results = [job.best.id for job in made[:2]] + [made[5].best.id]
         yield SimpleNamespace(
             user=user,
@@ -74,7 +77,14 @@ def requests(ask, team):
     """Those that change nothing come first."""
     targets = [{"target": device.name} for device in (orders.DEVICE, NEW_DEVICE)]
     values = [*team.ids, team.private, team.shared, team.own.id, team.own.best.id, "hush_user"]
-    queries = [{}, {"project": "*"}, {"project": "hush"}, {"name": "hush_private"}, {"name": "hush_shared"}]
+    queries = [
+        {},
+        {"project": "*"},
+        {"project": "hush"},
+        {"name": "hush_private"},
+        {"name": "hush_shared"},
+        {"name": "hush_model"},
+    ]
     queries += [{"workload": key} for key in (team.private, team.shared)] + [{"sender": "hush_user"}]
     queries += [{"device": orders.DEVICE.name}, *targets, *({**one, "shape": "n0=8"} for one in targets)]
     bodies = [
@@ -89,6 +99,11 @@ def requests(ask, team):
         {"older_than_days": 0},
         {"entries": []},
         {"default": True},
+        model_of("open_model", (team.own, 1)).model_dump(),
+        *(
+            model_of("open_model", (team.own, 1), {"name": "k", kind: id}).model_dump()
+            for kind, id in (("job", team.jobs[0]), ("result", team.results[1]))
+        ),
         *targets,
     ]
     paths = ask("GET", "/openapi.json").json()["paths"]

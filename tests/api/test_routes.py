@@ -207,5 +207,5 @@ def test_a_web_page_cannot_use_the_server(api):
 def test_health_and_the_openapi_document(api):
     assert [api.get(path).status_code for path in ("/healthz", "/readyz", "/docs")] == [200] * 3
     page = api.get("/docs").text
-    assert page.count("https://") == page.count('integrity="sha384-') == 2
+    assert "https://" not in page and all(path in page for path in api.get("/openapi.json").json()["paths"])
     assert "script" in str(api.get("/openapi.json").json()["paths"]["/v1/jobs"]["post"]["requestBody"])

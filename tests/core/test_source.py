@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from tests.support.samples import buffer, function, paths, sample, workload
+from tests.support.samples import ROOT, buffer, function, paths, sample, workload
 from tunery_core import limits
 from tunery_core.errors import BadInput, TooLarge
 from tunery_core.script.source import decode, prepare
@@ -158,3 +158,19 @@ def test_named_values_mean_what_they_say(before, statement, plain):
 def test_a_job_is_for_one_function():
     with pytest.raises(BadInput, match=r"2 functions \(main, other\).*`tunery tune`"):
         prepare(SUM_ROWS + SUM_ROWS.replace("def main", "def other"))
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ('(K, N), "float32"', '(K, N), "flaot32"'),
+        ('(N,), "float32"', '(N,), dtype="float23"'),
+        ('buffer((M, N), "float32"', 'buffer((M, N), "fp32"'),
+        ("x[vi, vk] *", 'x[vi, vk].astype("Float32") *'),
+    ],
+)
+def test_a_misspelled_dtype_is_blamed_on_its_own_line(right, wrong):
+    script = (ROOT / "examples/workloads/dense_relu.py").read_text()
+    with pytest.raises(BadInput, match="is not supported; use one of") as refused:
+        prepare(script.replace(right, wrong))
+    assert right in script.split("\n")[refused.value.line - 1]

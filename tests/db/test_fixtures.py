@@ -69,12 +69,13 @@ def test_it_migrates_to_the_declared_tables_and_none_loses_its_rows(db, dump):
     with db.read() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
         for name, table in metadata.tables.items():
-            if f"CREATE TABLE {name} (" in text:
+            # Summaries are derived, and a server makes them anew.
+            if f"CREATE TABLE {name} (" in text and name != "summaries":
                 count = connection.execute(sa.select(sa.func.count()).select_from(table)).scalar()
                 # The result that is set aside was the best with packing and without.
-                set_aside = {"bests": 2, "summaries": 1}.get(name, 0)
+                set_aside = 2 * (name == "bests")
                 assert count == text.count(f"\nINSERT INTO {name} ") - set_aside > 0, name
-        assert set(connection.execute(sa.select(metadata.tables["summaries"].c.coverage)).scalars()) <= {1}
+        assert not any(connection.execute(sa.select(metadata.tables["bests"].c.summarized)).scalars())
     assert dump.stat().st_size < 150_000
 
 

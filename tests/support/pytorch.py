@@ -50,7 +50,7 @@ def without_jobs(monkeypatch, scheduled=False):
     """For `torch.compile(..., backend="tunery")`. It gives a list of the kernels that are asked for."""
     asked = []
 
-    def find(kernels, request, device):
+    def find(kernels, *_):
         asked.extend(kernels)
         return Found(ModelReport(()), {k.script: built(k.script, k.shape, scheduled) for k in kernels}, {})
 

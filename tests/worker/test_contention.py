@@ -16,10 +16,12 @@ from tunery_core.versions import tvm_version
 from tunery_db import jobs, results
 from tunery_db.database import Database
 from tunery_db.records import Order
-from tunery_db.trials import job_trials
+from tunery_db.trials import job_trials, races_of
+from tunery_db.views import activity
 from tunery_rules import RULES_VERSION
 from tunery_worker import calls, contention
 from tunery_worker.contention import Watch
+from tunery_worker.examiner import Examiner, Race
 from tunery_worker.worker import Worker
 
 DOUBLE = script({"x": ("4096", F), "out": ("4096", F)}, ("4096", "S", "out[i] = x[i] + x[i]"))
@@ -109,3 +111,52 @@ def test_a_busy_job_is_marked_and_replaced_by_a_quiet_one_and_never_the_other_wa
     assert not quiet.contended and quiet.latency_ms < SLOWED_MS
     again, _ = tune(lambda _: True, retune=True)
     assert (again.script, again.latency_ms, again.contended) == (quiet.script, quiet.latency_ms, False)
+
+
+@pytest.fixture
+def staged(tuner, monkeypatch, request):
+    """Tunes with made-up times. A kernel is numbered as its trial is, and takes its own time there only."""
+    (db, worker), text = tuner, DOUBLE.replace("4096", str(8192 + 64 * len(request.node.name)))
+
+    def run(alone, beside, busy=lambda numbers: False, trials=None):
+        scripts = []
+
+        def race(self, kernels, rounds, round_ms, hopeless_ms=None):
+            new = [kernel.script for kernel in kernels if kernel.script not in scripts]
+            scripts.extend(new)
+            numbers = [scripts.index(kernel.script) for kernel in kernels]
+            return Race(
+                [[(alone if len(kernels) == 1 else beside)[n]] * rounds for n in numbers], busy(numbers)
+            )
+
+        def tune(trials):
+            job = jobs.submit(db, Order(workload(text), (), CPU, tvm_version(), RULES_VERSION, trials)).id
+            with worker.running(only_job=job):
+                wait_until(lambda: jobs.get(db, job).ended, 200)
+            return job
+
+        monkeypatch.setattr(Examiner, "race", race)
+        *_, job = map(tune, trials or [len(alone)])
+        return activity.job_line(db, job, None), races_of(db, [job])[job]
+
+    return run
+
+
+def test_a_later_search_counts_the_earlier_trials_and_takes_its_gain_from_a_race(staged):
+    job, races = staged(alone=[9.0, 1.0], beside=[3.0, 1.5], trials=[1, 2])
+    assert (job.tried, job.planned, job.trials_before, races.gain) == (2, 2, 1, 2.0)
+
+
+def test_a_first_candidate_whose_trial_was_unlucky_still_wins(staged):
+    job, races = staged(alone=[9.0, 2.0], beside=[1.0, 2.0])
+    assert (job.leading_ms, races.winner, races.gain, races.duel) == (1.0, races.first, 1.0, None)
+
+
+def test_a_kernel_that_is_faster_despite_the_load_beats_one_with_a_quiet_timing(staged):
+    job, races = staged(alone=[5.0, 1.0], beside=[6.0, 1.2], busy=lambda numbers: 1 in numbers)
+    assert (job.leading_ms, races.why, races.duel.ms_of(races.first), races.gain) == (
+        1.0,
+        "fastest",
+        6.0,
+        5.0,
+    )

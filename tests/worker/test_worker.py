@@ -1,16 +1,19 @@
 import contextlib
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 import sqlalchemy as sa
 
 from tests.support import planted
 from tests.support.orders import ROOT_USER, winner
+from tests.support.pages import Browser, words
 from tests.support.samples import CPU, sample, workload
 from tests.support.servers import wait_until
 from tunery_core.queue import LocalDelivery
 from tunery_core.sandbox.parent import ChildCrashed, Sandbox
 from tunery_core.versions import tvm_version
+from tunery_core.wire import TrialStatus
 from tunery_db import care, jobs, results
 from tunery_db.database import Database
 from tunery_db.ledger import Ledger
@@ -58,7 +61,7 @@ def rows(count):
     return SUM_ROWS.replace("64", str(count))
 
 
-def test_planted_candidates_lose_with_their_cause_and_the_job_succeeds(submit, finish):
+def test_planted_candidates_lose_with_their_cause_and_the_job_succeeds(submit, finish, worker, own_account):
     job, trials = finish(submit(planted.SCRIPT, trials=len(planted.FAULTS) + 2)[0])
     lost = {trial.hint["fault"]: trial for trial in trials if trial.rule == "planted"}
     expected = {
@@ -77,6 +80,15 @@ def test_planted_candidates_lose_with_their_cause_and_the_job_succeeds(submit, f
         assert cause in lost[fault].message and "\n" not in lost[fault].message
     assert (job.status, job.best.verified_on) == ("succeeded", "device") and job.best.rule != "planted"
     assert {"tvm", "llvm"} <= trials[0].versions.keys()
+    _, (unfit,) = finish(submit(planted.SCRIPT, hints=[{"rule": "cpu_panels"}])[0])
+    browser, failed = Browser(worker[1]), [*lost.values(), unfit]
+    assert {trial.status for trial in failed} >= set(get_args(TrialStatus)) - {"ok"}
+    listed, own = (words(browser.page(path)) for path in (f"/workloads/{job.workload}", f"/jobs/{job.id}"))
+    for trial in (trial for trial in failed if trial.status != "ok"):
+        cause = " ".join(trial.message.split())
+        assert f"{trial.status.replace('_', ' ')} {cause} Trial #{trial.id}" in listed and (
+            cause in own or trial is unfit
+        )
 
 
 def test_a_finalist_that_fails_is_overturned_and_the_next_wins(submit, finish):

@@ -108,7 +108,7 @@ def _leaders(trials: list[Trial]) -> list[Trial]:
     """Those that passed, the best first, and each code once."""
     distinct: dict[str | int, Trial] = {}
     for trial in sorted(
-        trials, key=lambda t: (t.contended, t.latency_ms or 0, promise(t.resources, t.estimated_ms))
+        trials, key=lambda t: (t.latency_ms or 0, t.contended, promise(t.resources, t.estimated_ms))
     ):
         if trial.status == "ok":
             distinct.setdefault(trial.code or trial.id, trial)

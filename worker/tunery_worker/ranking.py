@@ -14,10 +14,10 @@ from tunery_worker.races import final_race, paced, wins_clearly
 
 
 class Timing(NamedTuple):
-    """In their order, the quiet come first."""
+    """They sort by `ms`. Load only slows a kernel, so one that leads despite it is the faster."""
 
-    contended: bool
     ms: float
+    contended: bool
     # From this final, however busy the machine was: its latency, and its time in each round.
     raced_ms: float
     rounds: list[float]
@@ -100,7 +100,7 @@ def _time(
     if race.contended and not examiner.time(kernels[0], expected_ms[0] / 2).contended:
         race = final_race(examiner, kernels, expected_ms, trials)
     each = zip(finalists, paced(race), race.timings, strict=True)
-    timings = {finalist: Timing(race.contended, ms, ms, rounds) for finalist, ms, rounds in each}
+    timings = {finalist: Timing(ms, race.contended, ms, rounds) for finalist, ms, rounds in each}
     for finalist in finalists if race.contended else ():
         same = [standing] if standing and stored_kernel(standing) == finalist.kernel else []
         quiet = (entry.latency_ms for entry in (*same, finalist.entry) if not entry.contended)

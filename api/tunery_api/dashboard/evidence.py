@@ -13,7 +13,7 @@ _ROWS = 8
 _REASONS: dict[Reason, str] = {
     "fastest": "It was the fastest in the final, where the leaders ran in turns.",
     "standing": "It was the best already, and no finalist was 3% faster than it in three rounds of four.",
-    "quiet": "The machine was busy in the final, so timings from a quiet one counted, and it had the best.",
+    "quiet": "The machine was busy in the final, so those with a timing from a quiet one went by that.",
     "asked": "The job named its hints, and this was the fastest of those. The standing best stays the best.",
 }
 
@@ -59,19 +59,19 @@ def evidence(
     """The winner comes first, whatever its trial took."""
     final, heat = (races.final, races.heat) if races else (None, None)
     raced = [entrant.hint for race in (final, heat) if race for entrant in race.entrants]
-    leaders = sorted(passed(trials), key=lambda trial: (trial.contended, cost(trial)))
+    latest = {digest(trial.hint): trial for trial in trials}
+    leaders = sorted(passed(list(latest.values())), key=cost)
     hints = {digest(hint): hint for hint in filter(None, [winner, *raced])}
     for trial in leaders:
         if len(hints) >= _ROWS:
             break
         hints.setdefault(digest(trial.hint), trial.hint)
 
-    def row(key: str, hint: Json) -> Row:
-        # One that failed later, in a final, says so.
-        own = next((t for t in (*leaders, *trials) if t.hint == hint), None)
-        return Row(hint, own, _ms(final, hint), _ms(heat, hint), unserved.get(key))
-
-    return Evidence(winner, races, [row(key, hint) for key, hint in hints.items()])
+    rows = [
+        Row(hint, latest.get(key), _ms(final, hint), _ms(heat, hint), unserved.get(key))
+        for key, hint in hints.items()
+    ]
+    return Evidence(winner, races, rows)
 
 
 def _ms(race: Standings | None, hint: Json) -> float | None:

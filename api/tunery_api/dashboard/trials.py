@@ -108,9 +108,9 @@ def _properties(trial: TrialLine) -> dict[str, str]:
     known = flattened({**facts, **(trial.resources or {}), **trial.hint})
     shown = {name: plain(value) for name, value in known.items() if name not in listed}
     for name, rows in listed.items():
-        for first, *others in (row.items() for row in rows):
-            told = (f"{field} {plain(value)}" for field, value in others if value is not None)
-            shown[f"{name}: {plain(first[1])}"] = ", ".join(told)
+        for number, row in enumerate(rows, 1):
+            told = (f"{field} {plain(value)}" for field, value in row.items() if value is not None)
+            shown[f"{name} {number}"] = ", ".join(told)
     if trial.timings_ms:
         shown["range of timings"] = f"{duration(min(trial.timings_ms))} to {duration(max(trial.timings_ms))}"
     return shown | ({"message": trial.message} if trial.message else {}) | {"worker": trial.worker}

@@ -31,7 +31,7 @@ def _traced_name() -> str | None:
     if (frame := getattr(symbolic_convert.tls, "current_tx", None)) is None:
         return None
     # One of PyTorch's own modules is traced through a wrapper, which has it as `fn`.
-    owners = (frame.f_locals.get(name) for name in ("self", "fn"))
+    owners = (frame.f_locals.get(name) for name in (*frame.f_code.co_varnames[:1], "self", "fn"))
     owner = next((own for own in owners if isinstance(own, torch.nn.Module)), None)
     if owner is not None:
         return type(owner).__name__

@@ -1,5 +1,6 @@
 """What the fleet is doing: jobs, failures, workers and queues."""
 
+import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -118,6 +119,7 @@ class Backlog:
 
 
 _SEARCHES = 20
+_SHOWN = 50
 _of_job = trials.c.job == jobs.c.id
 _JOBS = sa.select(
     *(jobs.c[field.name] for field in fields(JobLine) if field.name in jobs.c),
@@ -148,8 +150,13 @@ def latest_jobs(
     return _job_lines(db, query.order_by(jobs.c.number.desc()).limit(limit))
 
 
-def jobs_among(db: Database, numbers: list[int]) -> list[JobLine]:
-    return _job_lines(db, _JOBS.where(jobs.c.number.in_(numbers)).order_by(jobs.c.number.desc()))
+def latest_among(db: Database, numbers: list[int]) -> list[JobLine]:
+    """Of these, the latest first, as many as have no more trials together than one job may."""
+    found = _job_lines(db, _JOBS.where(jobs.c.number.in_(numbers[:_SHOWN])).order_by(jobs.c.number.desc()))
+    totals = itertools.accumulate(job.trials_kept for job in found)
+    return [
+        job for job, total in zip(found, totals, strict=True) if total <= limits.TRIALS or job is found[0]
+    ]
 
 
 def jobs_by_id(db: Database, ids: Collection[str], projects: Projects) -> dict[str, JobLine]:

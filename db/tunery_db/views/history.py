@@ -21,6 +21,7 @@ from tunery_db.tables import bests, devices, jobs, results, trials
 @dataclass(frozen=True)
 class TrialLine:
     id: int
+    job: str
     hint: Json
     status: TrialStatus
     latency_ms: float | None

@@ -4,38 +4,26 @@ import contextlib
 import csv
 import io
 import re
-import shutil
-from dataclasses import dataclass
 
 import pytest
-from axe_playwright_python.sync_playwright import Axe
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support import commands
-from tests.support.samples import workload
+from tests.support.chromium import NARROW, WIDE, Site, assert_accessible, sign_in
+from tests.support.samples import ROOT, workload
 from tests.support.servers import wait_until
-from tests.support.stocked import matmul, stock
+from tests.support.stocked import matmul, model_of, stock
 from tunery_core.devices import cpu_device
 from tunery_core.gpus import catalogue_device
-from tunery_core.upkeep import TokenRequest
-from tunery_db import fleet, jobs, summaries, tokens
+from tunery_db import deletion, fleet, jobs, models, summaries, tokens
 from tunery_db.database import Database
 from tunery_db.ledger import order_of
+from tunery_db.records import Caller
 
 MARKUP = "=1+1\"'></textarea></title></script><img id=injected src=x onerror=alert(1)>"
-WIDE, NARROW = {"width": 1280, "height": 800}, {"width": 360, "height": 700}
-PATIENCE_MS = 200_000
-
-
-@dataclass
-class Site:
-    url: str
-    db: Database
-    # Every kind of page, each with markup in all the texts that it shows.
-    paths: list[str]
-
-    def token(self, name="ada", role="submit"):
-        return tokens.create(self.db, TokenRequest(name=name, role=role)).secret
+CLIPPED = """[...document.querySelectorAll('.number')]
+    .filter(cell => cell.getBoundingClientRect().right > innerWidth)
+    .map(cell => cell.textContent)"""
 
 
 @pytest.fixture(scope="module")
@@ -56,40 +44,19 @@ def site(tmp_path_factory):
         paths = ["/", "/results", "/jobs", "/workers", page, f"/jobs/{queued.id}", f"/jobs/{won.id}"]
         paths += [f"{page}?device=h100-emulated&code=source", "/results?kind=emulated"]
         paths += [f"/jobs/{failed.id}", f"/jobs/{emulated.id}", f"{page}?code=hint&b=2"]
+        left, failure = (
+            [{"name": MARKUP, "why": MARKUP}],
+            {"error": MARKUP, "inputs": [MARKUP], "shapes": [{MARKUP: 1}]},
+        )
+        request = model_of(
+            MARKUP, (won, 6), {"name": MARKUP, "problem": MARKUP, "output": MARKUP}, left=left, **failure
+        )
+        model = models.save(db, request, Caller(MARKUP, "submit"))
+        models.save(db, model_of(MARKUP, (emulated, 6)), Caller(MARKUP, "submit"))
+        paths += [f"/models/{model.id}", "/models", "/stale?device=h100-emulated"]
         with commands.server(TUNERY_HOME=str(home), TUNERY_ADMIN_TOKEN="0123456789abcdef" * 2) as url:
             wait_until(lambda: summaries.next_stale(db) is None, 200)
             yield Site(url, db, paths)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "Chromium is not installed; `make test` installs it"
-    expect.set_options(timeout=PATIENCE_MS)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def page(browser, site):
-    """It fails the test on any console error, dialog, or request to another host."""
-    faults = []
-    with browser.new_context(base_url=site.url, viewport=WIDE) as context:
-        context.set_default_timeout(PATIENCE_MS)
-        page = context.new_page()
-        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: faults.append(dialog.message))
-        page.on("request", lambda r: r.url.startswith(f"{site.url}/") or faults.append(r.url))
-        yield page
-    assert faults == []
-
-
-def sign_in(page, token, path="/"):
-    page.goto(path)
-    page.get_by_label("Token").fill(token)
-    page.get_by_role("button", name="Sign in").click()
-    expect(page.get_by_role("button", name="Sign out")).to_be_visible()
 
 
 def submit(page, script, trials):
@@ -99,18 +66,19 @@ def submit(page, script, trials):
         page.locator("option", has_text=re.compile(r"-2t$")).inner_text()
     )
     page.get_by_label("Trials").fill(str(trials))
-    page.get_by_role("button", name="Tune").click()
+    page.get_by_role("button", name="Tune").dblclick()
 
 
 def test_sign_in_submit_watch_open_the_winner_filter_and_cancel(page, site):
     sign_in(page, site.token())
     submit(page, matmul(32, name="small"), 4)
+    page.wait_for_url("**/jobs/*")
     page.evaluate("window.loadedOnce = true")
     assert int(page.locator("#done").inner_text()) < 4
     expect(page.locator("#status")).to_have_text("succeeded")
     expect(page.locator("#done")).to_have_text("4")
-    expect(page.locator(".chart canvas")).to_be_visible()
-    expect(page.get_by_role("button", name="Cancel")).to_have_count(0)
+    expect(page.locator(".chart canvas")).to_have_count(2)
+    expect(page.get_by_role("button", name="Withdraw")).to_have_count(0)
     assert page.evaluate("window.loadedOnce")
 
     best = jobs.get(site.db, page.url.rpartition("/")[2]).best
@@ -124,7 +92,7 @@ def test_sign_in_submit_watch_open_the_winner_filter_and_cancel(page, site):
     page.get_by_label("Trial B").select_option(page.get_by_label("Trial A").input_value())
     expect(page.locator("#compare mark")).to_have_count(0)
     program = page.locator("#use pre").text_content()
-    assert "kernel(p0, p1, p2)" in program
+    assert "def small(A: " in program
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TUNERY_TOKEN", site.token("reader", "read"))
         exec(program, names := {})
@@ -137,14 +105,18 @@ def test_sign_in_submit_watch_open_the_winner_filter_and_cancel(page, site):
     page.get_by_label("Dtype", exact=True).select_option("float32")
     expect(page).to_have_url(re.compile(r"q=32x32.*dtype=float32"))
     expect(rows).to_have_count(1)
-    page.get_by_role("link", name="Latency").click()
+    page.get_by_role("link", name="Latency").press("Enter")
     expect(page).to_have_url(re.compile(r"q=32x32.*sort=latency"))
+    expect(page.locator("[aria-sort] a")).to_have_text("Latency")
+    expect(page.get_by_role("link", name="Latency")).to_be_focused()
+    page.get_by_label("Search").fill("small")
+    expect(page).to_have_url(re.compile(r"(?=.*q=small)(?=.*sort=latency)"))
     expect(rows).to_contain_text(["small"])
-    expect(page.get_by_label("Search")).to_have_value("32x32")
+    expect(page.get_by_label("Search")).to_have_value("small")
 
     submit(page, matmul(40), 900)
     expect(page.locator("#status")).to_have_text("running")
-    page.get_by_role("button", name="Cancel the job").click()
+    page.get_by_role("button", name="Withdraw my request").click()
     expect(page.locator("#status")).to_have_text("cancelled")
 
 
@@ -168,13 +140,13 @@ def test_markup_stays_text_on_every_page_and_a_formula_in_the_csv(page, site):
         assert MARKUP in page.locator("main").inner_text(), path
         assert page.locator("#injected").count() == 0, path
     page.goto(site.paths[6])
-    chart = page.locator(".u-over")
+    chart = page.locator(".u-over").last
     box = chart.bounding_box()
     for height in range(0, 60, 10):
         chart.hover(position={"x": box["width"] / 8, "y": height})
-        if page.locator(".tip").is_visible():
+        if page.locator(".tip").last.is_visible():
             break
-    assert MARKUP in page.locator(".tip").inner_text()
+    assert MARKUP in page.locator(".tip").last.inner_text()
     page.goto("/results")
     page.get_by_label("Search").fill(MARKUP)
     expect(page).to_have_url(re.compile("injected"))
@@ -187,27 +159,13 @@ def test_markup_stays_text_on_every_page_and_a_formula_in_the_csv(page, site):
     assert (row["latency_ms"], row["estimated_ms"], row["gain"]) == ("2.0", "", "2.0")
 
 
-def assert_accessible(page):
-    found = Axe().run(page).response["violations"]
-    serious = [(v["id"], v["nodes"][0]["html"]) for v in found if v["impact"] in ("serious", "critical")]
-    assert serious == [], page.url
-    past = (
-        "[...document.querySelectorAll('main *')].filter(e => e.getBoundingClientRect().right > innerWidth)"
-    )
-    widest = page.evaluate(f"{past}.slice(0, 3).map(e => e.outerHTML.slice(0, 200))")
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), (page.url, widest)
-
-
 @pytest.mark.parametrize(
     ("scheme", "window", "pages"),
     [
-        ("light", WIDE, slice(1, 5, 3)),
+        ("light", WIDE, slice(4, 13, 8)),
         ("dark", NARROW, slice(6)),
-        *(
-            pytest.param(scheme, window, slice(None), marks=pytest.mark.thorough)
-            for scheme in ("light", "dark")
-            for window in (WIDE, NARROW)
-        ),
+        pytest.param("light", NARROW, slice(None), marks=pytest.mark.thorough),
+        pytest.param("dark", WIDE, slice(None), marks=pytest.mark.thorough),
     ],
 )
 def test_axe_finds_nothing_serious_and_no_page_is_wider_than_its_window(page, site, scheme, window, pages):
@@ -217,10 +175,11 @@ def test_axe_finds_nothing_serious_and_no_page_is_wider_than_its_window(page, si
     assert_accessible(page)
     red = int(re.search(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor"))[0])
     assert (red < 128) == (scheme == "dark")
-    sign_in(page, site.token())
-    for path in ["/submit", *site.paths[pages]]:
+    sign_in(page, site.token("root", "admin"))
+    for path in ["/submit", *site.paths[pages], *["/audit", "/changes", "/docs"] * (pages == slice(None))]:
         page.goto(path)
         assert_accessible(page)
+        assert window is WIDE or page.evaluate(CLIPPED) == [], path
 
 
 def test_a_name_such_as_a_models_kernels_have_is_not_broken_in_a_crowded_table(page, site):
@@ -271,3 +230,72 @@ def test_a_revoked_token_is_signed_out_of_a_page_that_is_open(page, site):
     sign_in(page, site.token("leaver"), site.paths[5])
     tokens.revoke(site.db, "leaver")
     expect(page.get_by_label("Token")).to_be_visible()
+
+
+def test_a_live_page_says_when_it_is_paused_or_unanswered_and_a_workload_follows_its_results(page, site):
+    mine, device = workload(matmul(12, name="followed")), cpu_device("Followed", "avx2", 4)
+    path = f"/workloads/{stock(site.db, mine, [3.0], device).workload}"
+    page.expects_failures = True
+    page.clock.install()
+    sign_in(page, site.token(), path)
+
+    def until(shown):
+        wait_until(lambda: page.clock.run_for(5000) or shown())
+
+    page.locator("h1").select_text()
+    stock(site.db, mine, [2.0], device)
+    until(page.locator("#paused").is_visible)
+    assert page.locator("#latency").inner_text().startswith("3.00")
+    page.evaluate("getSelection().removeAllRanges()")
+    until(lambda: page.locator("#latency").inner_text().startswith("2.00"))
+    expect(page.locator("#paused")).to_be_hidden()
+    held = []
+    page.route(f"**{path}", lambda route: held.append(route))
+    until(page.locator("#offline").is_visible)
+    held[0].continue_()
+    expect(page.locator("#offline")).to_be_hidden()
+    deletion.delete(site.db, mine.key, None, "root")
+
+
+def test_each_control_of_a_workload_keeps_what_the_others_have_chosen(page, site):
+    sign_in(page, site.token(), site.paths[4])
+    page.get_by_label("Trial B").select_option("4")
+    expect(page).to_have_url(re.compile("b=4"))
+    page.locator("#code-hint").click()
+    expect(page).to_have_url(re.compile("(?=.*b=4)(?=.*code=hint)"))
+    page.get_by_label("Trial A").select_option("1")
+    expect(page).to_have_url(re.compile("(?=.*a=1)(?=.*b=4)(?=.*code=hint)"))
+
+
+def test_the_form_keeps_its_script_through_a_dead_server_an_upload_and_a_sign_out(page, site):
+    page.expects_failures = True
+    sign_in(page, token := site.token(), "/submit")
+    box, alert, tune = (
+        page.get_by_label("Script", exact=True),
+        page.get_by_role("alert"),
+        page.locator("button.primary"),
+    )
+    box.fill("# typed")
+    for answer, cause in (
+        (lambda route: route.abort(), "doesn't answer"),
+        (lambda route: route.fulfill(status=502), "502"),
+    ):
+        page.route("**/submit", answer, times=1)
+        tune.click()
+        expect(alert).to_contain_text(cause)
+    page.get_by_role("button", name="Fill in an example").click()
+    expect(page.locator("#aside-1")).to_have_value("# typed")
+    page.get_by_label("Or upload").set_input_files({"name": "net.onnx", "mimeType": "", "buffer": b""})
+    expect(page.locator("#onnx code")).to_be_visible()
+    page.get_by_label("Or upload").set_input_files(dump := ROOT / "examples/workloads/model_dump.py")
+    (other := page.context.new_page()).goto("/")
+    other.get_by_role("button", name="Sign out").click()
+    expect(other.get_by_label("Token")).to_be_visible()
+    tune.click()
+    page.get_by_label("Token, to sign in again").fill(token)
+    page.keyboard.press("Enter")
+    expect(tune).to_have_text("Tune")
+    page.get_by_label("Trials").press("Enter")
+    expect(alert).to_contain_text("such as batch=16")
+    expect(box).to_have_value(dump.read_text())
+    expect(page.locator("#aside-2")).to_have_value("# typed")

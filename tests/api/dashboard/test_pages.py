@@ -1,97 +1,54 @@
 """The dashboard's access rules and its figures, on both databases, without a browser."""
 
 import contextlib
-import csv
 import html
-import io
-import json
 import re
 
 import pytest
-import sqlalchemy as sa
-from starlette.testclient import TestClient
 
-from tests.db.fixtures.contents import FOLDER, load
 from tests.support.orders import DEVICE, ROOT_USER
+from tests.support.pages import (
+    Browser,
+    chart_of,
+    charts,
+    one_database,
+    part,
+    points,
+    the_stricter_database,
+    words,
+)
 from tests.support.samples import sample, workload
 from tests.support.stocked import VERSIONS, matmul, stock
-from tunery_api.app import create_app
 from tunery_api.dashboard.pages import results as results_page
 from tunery_api.dashboard.site import PAGES
-from tunery_api.reader import Reader
-from tunery_api.service import Service
 from tunery_core import limits
 from tunery_core.gpus import catalogue_device
-from tunery_core.queue import LocalDelivery
 from tunery_core.upkeep import TokenRequest
 from tunery_core.wire import every_item
-from tunery_db import care, dumping, fleet, jobs, loading, tables, tokens
+from tunery_db import care, dumping, fleet, jobs, loading, names, tables, tokens
 from tunery_db.database import Database
 from tunery_db.views import bests as bests_view
 
 H100 = catalogue_device("h100", emulated=True)
 ROLES = ["read", "submit", "admin"]
-one_database = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
-the_stricter_database = pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
-
-
-@pytest.fixture(scope="module")
-def reader():
-    with contextlib.closing(Reader()) as shared:
-        yield shared
-
-
 pytestmark = pytest.mark.usefixtures("own_account")
 
 
-class Browser(TestClient):
-    """Each has an application of its own, as another API process would."""
-
-    def __init__(self, db, reader):
-        service = Service(db, LocalDelivery())
-        service.reader = reader
-        super().__init__(create_app(service), "http://localhost", client=("127.0.0.1", 1))
-
-    def send_form(self, path, fields=(), **options):
-        key = re.search(r'name="form_key" value="(\w+)"', self.get("/submit").text)[1]
-        return self.post(path, data={"form_key": key, **dict(fields)}, **options)
-
-    def sign_in(self, db, name, role, path="/sign-in"):
-        token = tokens.create(db, TokenRequest(name=name, role=role)).secret
-        return self.send_form(path, {"token": f" {token}\n"}, follow_redirects=False)
-
-    def page(self, path):
-        assert self.app.state.summarizer.catch_up(200)
-        return self.get(path).raise_for_status().text
-
-    def rows(self, query=""):
-        return list(csv.DictReader(io.StringIO(self.page(f"/results.csv?{query}"))))
-
-
-@pytest.fixture
-def browser(db, reader):
-    return Browser(db, reader)
-
-
-def words(page):
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", page)).split())
-
-
-def charts(page):
-    return [json.loads(html.unescape(data)) for data in re.findall(r'data-chart="([^"]*)"', page)]
-
-
-def points(chart, look):
-    return [
-        (p["x"], p["y"]) for series in chart["series"] if series["look"] == look for p in series["points"]
-    ]
-
-
 @one_database
-def test_every_page_with_every_role_a_revoked_token_and_none(db, reader):
-    needs = {(page.method, page.path): "read" for page in PAGES if not page.path.startswith("/sign-")}
-    needs |= {("POST", "/submit"): "submit", ("POST", "/jobs/{id}/cancel"): "submit"}
-    browser = Browser(db, reader)
+def test_every_page_with_every_role_a_revoked_token_and_none(db):
+    needs = {
+        (page.method, page.path): "read" for page in PAGES if not page.path.startswith(("/sign-", "/docs"))
+    }
+    needs |= {
+        ("POST", path): "submit"
+        for path in ("/submit", "/stale", "/jobs/{id}/withdraw", "/batches/{id}/withdraw")
+    }
+    needs |= {
+        ("POST", "/jobs/{id}/stop"): "admin",
+        ("POST", "/results/{result}/withdraw"): "admin",
+        ("GET", "/audit"): "admin",
+    }
+    browser = Browser(db)
     assert not {path for _, path in needs} & set(browser.get("/openapi.json").json()["paths"])
     tokens.create(db, TokenRequest(name="first", role="admin"))
     for role in [None, *ROLES, "revoked"]:
@@ -102,22 +59,24 @@ def test_every_page_with_every_role_a_revoked_token_and_none(db, reader):
         for (method, template), needed in needs.items():
             ask = browser.get if method == "GET" else browser.send_form
             reply = ask(re.sub(r"\{\w+\}", "x", template), follow_redirects=False)
-            if role not in ROLES:
+            if role not in ROLES and (method, template) == ("POST", "/submit"):
+                assert reply.status_code == 401
+            elif role not in ROLES:
                 assert reply.headers["location"].startswith("/sign-in"), (template, role)
             else:
                 allowed = ROLES.index(role) >= ROLES.index(needed)
-                assert reply.status_code in ((200, 404) if allowed else (403,)), (template, role)
+                assert reply.status_code in ((200, 303, 404, 422) if allowed else (403,)), (template, role)
             assert "default-src 'none'" in reply.headers["content-security-policy"]
         assert browser.get("/v1/jobs").status_code == 401
 
 
 @the_stricter_database
-def test_a_session_holds_in_every_process_until_it_is_closed_or_expires(db, reader, browser):
+def test_a_session_holds_in_every_process_until_it_is_closed_or_expires(db, browser):
     signed = browser.sign_in(db, "ada", "read", "/sign-in?next=/jobs%3Fstatus%3Dfailed")
     assert signed.headers["location"] == "/jobs?status=failed"
     cookie = signed.headers["set-cookie"]
     assert "HttpOnly" in cookie and "SameSite=lax" in cookie and "=tunery_" not in cookie
-    other = Browser(db, reader)
+    other = Browser(db)
     other.cookies = browser.cookies
     assert other.get("/jobs").url.path == "/jobs"
     browser.send_form("/sign-out")
@@ -148,49 +107,12 @@ def test_a_form_from_elsewhere_is_refused(db, browser, with_tokens):
 
 
 @one_database
-def test_pages_and_the_api_share_a_users_rate(db, reader, monkeypatch):
+def test_pages_and_the_api_share_a_users_rate(db, monkeypatch):
     monkeypatch.setattr(limits, "READ_RATE", (3, 0.001))
-    browser = Browser(db, reader)
+    browser = Browser(db)
     replies = [browser.get(path) for path in ("/v1/jobs", "/jobs", "/jobs", "/jobs", "/v1/jobs")]
     assert [reply.status_code for reply in replies] == [200, 200, 200, 429, 429]
     assert int(replies[3].headers["retry-after"]) > 0
-
-
-@one_database
-def test_only_who_asked_for_a_job_can_cancel_it(db, reader, browser):
-    fleet.heartbeat(db, "w", DEVICE, VERSIONS, False)
-    browser.sign_in(db, "ada", "submit")
-    job = browser.send_form("/submit", {"script": matmul(8)})
-    (other := Browser(db, reader)).sign_in(db, "bob", "submit")
-    assert "Cancel the job" in job.text and "Cancel the job" not in other.get(job.url).text
-    assert other.send_form(f"{job.url}/cancel").status_code == 403
-    assert "matmul cancelled" in words(browser.send_form(f"{job.url}/cancel").text)
-
-
-@one_database
-def test_a_file_as_people_save_it_is_the_same_job_and_bad_ones_say_why(db, browser):
-    fleet.heartbeat(db, "w", DEVICE, VERSIONS, False)
-
-    def upload(data, **fields):
-        return browser.send_form("/submit", fields, files={"file": ("f.py", data)})
-
-    pasted = browser.send_form("/submit", {"script": matmul(8).replace("\n", "\r\n"), "trials": " 5 "})
-    assert upload(matmul(8).replace("\n", "\r\n").encode("utf-8-sig"), trials="5").url == pasted.url
-    broken = matmul(8).replace("B[vk, vj]", "B[vk, vj").encode()
-    assert "Line 8:" in upload(broken).text and "B[vk, vj\n</textarea>" in upload(broken).text
-    beside = upload(broken, script="typed").text
-    assert "Line 8 of the file:" in beside and "typed</textarea>" in beside
-    assert "not UTF-8" in upload(b"\xff\xfe\xfd").text
-    assert "limit of 256 KiB" in upload(b"#" * (limits.SCRIPT_BYTES + 1)).text
-    assert upload(b"#" * 5 * limits.SCRIPT_BYTES).status_code == 413
-    dynamic = {"script": sample("matmul_f16_dynamic")}
-    for field, value, cause in [
-        ("trials", "0", "trials:"),
-        ("seconds", "nan", "seconds:"),
-        ("shape", "m", "m=16"),
-    ]:
-        assert cause in words(browser.send_form("/submit", dynamic | {field: value}).text)
-    assert "m=16 queued" in words(browser.send_form("/submit", dynamic | {"shape": "m = 16"}).text)
 
 
 @the_stricter_database
@@ -204,8 +126,32 @@ def test_odd_urls_get_a_page_that_names_the_cause(db, browser):
             f"{page}?device=none",
             f"{page}?sizes=9",
             "/results/none/source",
+            "/models/none",
+            "/batches/none",
+            "/jbos",
+            "/jobs/none/more",
+            "/sign-out",
         ],
-        422: ["/results?sort=1", "/results?q=%00", "/results?after=nan~x", f"/jobs?before={2**70}"],
+        422: [
+            "/results?sort=1",
+            "/results?q=%00",
+            f"/jobs?before={2**70}",
+            "/changes?cursor=x",
+            "/stale?cursor=x",
+            "/stale?device=none",
+            "/audit?action=x",
+            f"/submit?workload={job.workload}&sizes=x",
+        ]
+        + [
+            f"/results?after={place}"
+            for place in (
+                "x",
+                '[NaN,"a","b"]',
+                '["a","b","c"]',
+                '["a"]&sort=name',
+                r'["\u0000","b"]&sort=name',
+            )
+        ],
         200: [
             f"{page}?a={2**70}&b=-1&rule=none&skip=99",
             "/results?q=%25_%5C%FF&utm=1",
@@ -214,13 +160,14 @@ def test_odd_urls_get_a_page_that_names_the_cause(db, browser):
     }
     for status, paths in expected.items():
         for path in paths:
-            reply = browser.get(path)
+            reply = browser.get(path, headers={"Accept": "text/html"})
             assert (reply.status_code, reply.headers["content-type"][:9]) == (status, "text/html"), path
+    assert browser.get("/v1/jbos", headers={"Accept": "text/html"}).json()["status"] == 404
 
 
 @one_database
 def test_an_empty_dashboard_shows_the_command_that_fills_it(browser):
-    for path in ("/", "/results", "/jobs"):
+    for path in ("/", "/results", "/jobs", "/models"):
         assert "TUNERY_SERVER=http://localhost tunery tune" in browser.page(path)
     assert "tunery worker" in browser.page("/workers")
 
@@ -243,7 +190,7 @@ def test_results_are_searched_filtered_sorted_and_paged(db, browser, monkeypatch
     assert [row["name"] for row in browser.rows("sort=gflops")] == ["Large", "tie_a", "half", "main"]
     monkeypatch.setattr(bests_view, "_FEW", 1)
     assert {query: [row["name"] for row in browser.rows(query)] for query in filters} == filters
-    for query in ("sort=latency", "sort=gain&order=asc", "sort=device&order=desc", "sort=tuned"):
+    for query in ("sort=latency", "sort=gain&order=asc", "sort=device&order=desc", "sort=name", "sort=tuned"):
         link, seen = [None, f"/results?{query}"], []
         while link:
             page = browser.page(html.unescape(link[1]))
@@ -272,30 +219,17 @@ def test_an_estimate_is_marked_and_shares_no_list_or_axis_with_a_timing(db, brow
     roofline, search, *_ = charts(browser.page(f"{page}?device={H100.name}"))
     assert (points(roofline, "winner"), search["y"]["label"]) == ([], "estimate, not timed")
     assert max(y for _, y in points(roofline, "roof")) == H100.gpu.tensor_tflops * 1000
-    assert {y for _, y in points(charts(browser.page(page))[1], "trial")} == {5.0, 3.0}
+    assert {y for _, y in points(chart_of(browser.page(page), "latency of"), "trial")} == {5.0, 3.0}
 
 
 @one_database
 def test_a_sampled_result_says_so_wherever_it_is_shown(db, browser):
     job = stock(db, workload(matmul(64, "float16")), [0.666], H100, coverage=0.0129)
     assert [row["coverage"] for row in browser.rows("kind=emulated")] == ["0.0129"]
-    for path in ("/", "/results?kind=emulated", f"/jobs/{job.id}", f"/workloads/{job.workload}"):
+    for path in ("/", "/jobs", "/results?kind=emulated"):
         assert "emulated on 1.2% of the output" in words(browser.page(path)), path
-
-
-@one_database
-def test_a_workloads_page_tells_how_the_winner_won(db, browser):
-    job = stock(db, workload(matmul(96)), [8.0, None, 2.0, 4.0], text="segfault")
-    page = browser.page(f"/workloads/{job.workload}")
-    roofline, search, *fields = charts(page)
-    assert points(roofline, "winner") == [pytest.approx((2 * 96**3 / (12 * 96**2), 2 * 96**3 / 2e6))]
-    assert points(search, "steps")[:3] == [(1, 8.0), (3, 2.0), (4, 2.0)]
-    assert [x for x, _ in points(search, "failed")] == [2]
-    tile = fields[1]
-    assert [name[:2] for name in tile["x"]["names"]] == ["8\N{MULTIPLICATION SIGN}", "32"]
-    assert [(round(x), y) for x, y in points(tile, "trial")] == [(0, 8.0), (0, 4.0), (1, 2.0)]
-    for expected in ("1 failed trial crashed segfault Trial #2", "from 8.00 ms", "an assumed 3 GHz"):
-        assert expected in words(page)
+    for path in (f"/jobs/{job.id}", f"/workloads/{job.workload}"):
+        assert "1.2% of its output matched" in part(browser.page(path), "checked"), path
 
 
 @pytest.mark.every(2)
@@ -307,7 +241,7 @@ def test_the_list_follows_a_new_best_a_withdrawal_and_pruning(db, browser):
     assert listed() == [(4.0, "3.0")]
     assert care.prune(db, 0) == 2
     second = stock(db, workload(matmul(8)), [3.0], pack=True)
-    assert listed() == [(3.0, "4.0")]
+    assert listed() == [(3.0, "1.0")]
     care.withdraw(db, second.best.id, ROOT_USER, "wrong", lambda order: order)
     assert [latency for latency, _ in listed()] == [4.0]
     assert browser.get(f"/results/{second.best.id}/schedule").status_code == 404
@@ -317,10 +251,10 @@ def test_the_list_follows_a_new_best_a_withdrawal_and_pruning(db, browser):
 
 
 @the_stricter_database
-def test_a_dump_that_is_loaded_while_the_list_is_open_shows_as_it_did(db, browser, reader, tmp_path):
+def test_a_dump_that_is_loaded_while_the_list_is_open_shows_as_it_did(db, browser, tmp_path):
     with contextlib.closing(Database(f"sqlite:///{tmp_path / 'source.db'}")) as source:
         stock(source, workload(matmul(8)), [6.0, 2.0])
-        expected = Browser(source, reader).rows()
+        expected = Browser(source).rows()
         entries = every_item(lambda cursor: dumping.dump_page(source, cursor))
     for entry in entries:
         loading.load(db, [entry])
@@ -336,18 +270,26 @@ def test_a_workload_that_tvm_no_longer_reads_is_still_shown(db, browser):
 
 
 @pytest.mark.every(2)
-def test_a_database_of_the_first_schema_shows_whole(database_url, reader):
-    load(FOLDER / f"0001-{database_url.partition(':')[0]}.sql", database_url)
-    with contextlib.closing(Database(database_url)) as db:
-        browser = Browser(db, reader)
-        browser.sign_in(db, "new", "read")
-        rows = browser.rows() + browser.rows("kind=emulated")
-        with db.read() as connection:
-            bests = set(connection.execute(sa.select(tables.bests.c.result)).scalars())
-        assert {row["result"] for row in rows} == bests and all(row["operator"] for row in rows)
-        listed = re.findall(r'href="(/jobs/\w+)"', browser.page("/jobs"))
-        assert listed
-        for job in listed:
-            link = re.search(r'href="(/workloads/[^"]*)"', browser.page(job))[1]
-            assert "Analysis" in browser.page(html.unescape(link))
-        assert browser.page("/") and browser.page("/workers")
+def test_a_search_finds_every_name_and_key_and_whole_numbers_and_sizes_are_in_order(db, browser):
+    dynamic = workload(sample("matmul_f16_dynamic"), m=8).model_copy(update={"name": "first"})
+    for size in (80, 256, 8, 16):
+        job = stock(db, dynamic, [size], sizes=(size,))
+    # Together they are more than an index can hold.
+    for number in range(30):
+        later = dynamic.model_copy(update={"name": f"later_{number}_{'z' * 90}", "symbols": ("rows",)})
+        with db.write() as connection:
+            names.add_name(db, connection, "default", later)
+    stock(db, workload(matmul(18, name="apart")), [0.5], H100)
+
+    def found(query):
+        return [row["shape"] for row in browser.rows(f"sort=name&q={query}")]
+
+    every = ["m=8", "m=16", "m=80", "m=256"]
+    assert [found(query) for query in ("", "later_29", dynamic.key[:6], f"%23{dynamic.key[:2]}")] == [
+        every
+    ] * 4
+    assert [found(query) for query in ("m=8", "rows=8", "8x128", "ows=8")] == [["m=8"]] * 3 + [[]]
+    assert found(job.best.id[:8]) == ["m=16"]
+    assert "among the emulated results" in part(browser.page("/results?q=apart"), "elsewhere")
+    assert "among the timed results" in part(browser.page("/results?q=first&kind=emulated"), "elsewhere")
+    assert 'id="elsewhere"' not in browser.page("/results?q=first")

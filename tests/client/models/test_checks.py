@@ -17,6 +17,7 @@ from tests.support.samples import ROOT
 from tunery.backend import default_backend
 from tunery.models.tuning import CheckedModel
 from tunery_core.ir import rewrite, same
+from tunery_db import models
 from tunery_models import constants, layouts, products, scheduled
 from tunery_models.checking.comparison import Expectation
 from tunery_models.interchange import with_sums_side_by_side
@@ -103,6 +104,8 @@ def test_a_fault_that_comes_with_a_schedule_is_named_by_its_kernel(monkeypatch):
             tunery.TuningFailed, match=r"the tuned model fails its check, first at \w*(softmax|multiply)"
         ):
             attempt()
+    (stored,) = models.list_models(default_backend().db, 1, None).items
+    assert stored.status == "failed" and stored.check.fault in stored.error
 
 
 def test_the_loop_order_that_a_check_uses_changes_no_bit(tmp_path):

@@ -13,7 +13,9 @@ from typer.testing import CliRunner
 import tunery
 from tests.support.models import OnnxGraph, encoder, onnx_runtime
 from tests.support.samples import ROOT
+from tunery.backend import default_backend
 from tunery.cli import app
+from tunery_db import models
 from tunery_models.onnx.file import load_onnx, parse_shapes
 
 WITHOUT_TUNERY = """
@@ -50,6 +52,10 @@ def test_the_example_is_tuned_once_and_its_library_runs_without_tunery(tmp_path,
     assert [(job["cached"], job["new_trials"]) for job in jobs] == [(True, 0)] * 2
     assert [f"{job['share']:.1%}" for job in jobs] == shown
     assert sum(job["share"] for job in jobs) == pytest.approx(1)
+    stored = models.list_models(default_backend().db, 9, None, name=["a model"]).items
+    assert [(one.front_end, one.check.peer, one.latest) for one in stored] == [
+        ("onnx", "ONNX Runtime", latest) for latest in (True, False)
+    ]
     features = np.random.default_rng(0).standard_normal((8, 64), np.float32)
     (expected,) = onnx_runtime(path, features=features)
     assert_allclose(run_without_tunery(tmp_path / "out", features), expected, atol=1e-5)

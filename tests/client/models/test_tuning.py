@@ -20,6 +20,7 @@ from tunery.backend import default_backend
 from tunery.models import search
 from tunery_core.cuda.nvrtc import compile_source
 from tunery_core.script.parse import parse
+from tunery_db import models
 
 RNG = np.random.default_rng(0)
 
@@ -69,6 +70,10 @@ def test_trials_go_where_the_time_goes_and_a_second_run_makes_none(monkeypatch):
     large, small = report.kernels
     assert (large.name, large.trials, small.name) == ("matmul", 5, "tir_abs") and 0 < small.trials <= 4
     assert large.share > 0.9 and mod.script() == before
+    stored = models.get(default_backend().db, report.id, None)
+    assert [(k.name, k.result) for k in stored.kernels] == [(k.name, k.result.id) for k in report.kernels]
+    assert (stored.status, stored.trials, stored.check.compared) == ("succeeded", report.trials, "tuned")
+    assert stored.kernels[0].share == pytest.approx(large.share) and stored.inputs[0] == "x: 64x256 float32"
     assert tvm_ffi.structural_equal(tuned["matmul"].body, parse(large.result.script).body, map_free_vars=True)
     x, w, y = (RNG.standard_normal(shape, np.float32) for shape in [(64, 256), (256, 256), 24])
     for target in (tuned.attrs["target"], "llvm"):
@@ -132,6 +137,24 @@ def test_ctrl_c_cancels_every_job(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         tunery.tune_module(relax_module(lambda x: relax.Tuple([op.sin(x), op.cos(x)]), x=[19]), "cpu")
     assert [job.status for job in default_backend().jobs(2)] == ["cancelled"] * 2
+    assert models.list_models(default_backend().db, 1, None).items[0].status == "cancelled"
+
+
+def test_a_model_is_stored_as_it_tunes_and_is_tuned_even_if_it_cant_be(monkeypatch, caplog):
+    mod, sent = relax_module(op.negative, x=[23]), []
+
+    def refuse(request, id):
+        sent.append(request)
+        raise tunery.Unavailable("it is down")
+
+    monkeypatch.setattr(default_backend(), "save_model", refuse)
+    _, report = tuned_with_report(mod, trials=1, name="mine")
+    (waiting,), (tuned,) = sent[0].kernels, sent[-1].kernels
+    assert (sent[0].status, waiting.result, waiting.job) == ("running", None, report.kernels[0].job.id)
+    assert (
+        tuned.result == report.kernels[0].result.id
+        and "mine is not stored as a model: it is down" in caplog.text
+    )
 
 
 @pytest.mark.parametrize(
@@ -193,7 +216,9 @@ def test_the_examples(name, capsys):
 def test_a_client_tunes_a_model_on_a_server(tmp_path):
     mod = relax_module(lambda x: op.nn.softmax(op.tanh(x)), x=[8, 40])
     with contextlib.ExitStack() as stack:
-        client = tunery.Client(stack.enter_context(commands.server(TUNERY_HOME=str(tmp_path))))
+        client = tunery.Client(url := stack.enter_context(commands.server(TUNERY_HOME=str(tmp_path))))
         tuned, report = tuned_with_report(mod, client=client, trials=2)
         assert report.trials and not report.misses
+        _, stored = commands.curl(f"{url}/v1/models/{report.id}")
+        assert (stored["status"], stored["trials"]) == ("succeeded", report.trials)
         assert tvm_ffi.structural_equal(client.apply_best("cpu")(mod), tuned)

@@ -16,6 +16,8 @@ from torch.testing import assert_close
 from tests.support import commands
 from tests.support.samples import ROOT
 from tunery.pytorch import FallbackWarning, dynamo
+from tunery.pytorch.kernels import backend_for_pytorch
+from tunery_db import models
 
 # It doesn't import Tunery.
 PROGRAM = """
@@ -45,6 +47,9 @@ def test_a_graph_is_tuned_once_and_then_comes_from_the_disk(compiled, reports, m
     assert_close(compiled(model)(x), model(x))
     (kernel,) = reports[0].kernels
     assert (kernel.trials, kernel.share, kernel.name) == (1, 1, "fused_addmm_gelu0")
+    stored = models.get(backend_for_pytorch().db, reports[0].id, None)
+    assert (stored.name, stored.check.peer, stored.check.fault) == ("Sequential", "PyTorch", None)
+    assert [(k.name, k.result) for k in stored.kernels] == [(kernel.name, kernel.result.id)]
     torch.compiler.reset()
     monkeypatch.delattr(dynamo, "traced")
     other = nn.Sequential(nn.Linear(16, 24), nn.GELU())

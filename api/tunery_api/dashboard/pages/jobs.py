@@ -46,7 +46,7 @@ def show(visit: Visit, id: str) -> Response:
     served = job.best.hint if job.best else None
     winner = races.winner if races else served
     unserved = unserved_hints(trials, history.unserved_in(db, Slot.of(line), visit.reach), served)
-    found = evidence(winner, races, trials, unserved)
+    found = evidence(winner, races, [*_inherited(visit, line), *trials] if races else [], unserved)
     chart = charts.progress(
         trials,
         total,
@@ -72,6 +72,21 @@ def show(visit: Visit, id: str) -> Response:
         rows=trials[::-1][skip : skip + _ROWS],
         following=skip + _ROWS if skip + _ROWS < len(trials) else None,
         waiting=[] if job.ended else activity.waiting_for(db, [id]),
+    )
+
+
+def _inherited(visit: Visit, job: activity.JobLine) -> list[history.TrialLine]:
+    """The trials of earlier searches, whose leaders were in its final too."""
+    searches = history.searches(visit.db, job.workload, visit.reach)
+    earlier = [
+        one.number
+        for one in searches
+        if one.slot == Slot.of(job) and one.number < job.number and not one.given_inputs
+    ]
+    return (
+        history.trial_lines(visit.db, [one.id for one in activity.latest_among(visit.db, earlier)])
+        if earlier
+        else []
     )
 
 

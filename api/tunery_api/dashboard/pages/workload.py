@@ -1,6 +1,5 @@
 """One workload, at one shape and on one device: the winner, and how it won."""
 
-import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -17,7 +16,6 @@ from tunery_api.dashboard.snippet import snippet
 from tunery_api.dashboard.spelling import as_written
 from tunery_api.dashboard.visit import Visit
 from tunery_backends.registry import BACKENDS
-from tunery_core import limits
 from tunery_core.devices import Device
 from tunery_core.errors import BadInput, NotFound
 from tunery_core.races import Races
@@ -29,8 +27,8 @@ from tunery_db.names import get_workload
 from tunery_db.records import Slot
 from tunery_db.trials import races_of
 from tunery_db.views import activity, bests, history, tuned_models
+from tunery_db.views.history import TrialLine
 
-_JOBS = 50
 _NEIGHBOURS = 50
 _MODELS = 30
 
@@ -56,7 +54,7 @@ def show(visit: Visit, key: str) -> Response:
     device, best = history.device_named(db, slot.device), results.best(db, slot, workload.symbols)
     summary = next((each for each in summaries.values() if best and each.result == best.id), None)
     behind = history.searches_behind(db, slot, searches)
-    jobs = _latest(activity.jobs_among(db, [search.number for search in behind[:_JOBS]]))
+    jobs = activity.latest_among(db, [search.number for search in behind])
     trials = history.trial_lines(db, [job.id for job in jobs])
     try:
         profile, unprofiled = visit.service.reader.profile(workload, slot.sizes, device), None
@@ -73,7 +71,7 @@ def show(visit: Visit, key: str) -> Response:
     barred, raced = unserved_hints(trials, unserved, hint), races_of(db, [job.id for job in jobs])
     origin = history.origin_of(db, best.id) if best else None
     finals: list[tuple[activity.JobLine | None, Evidence]] = [
-        (job, evidence(raced[job.id].winner, raced[job.id], trials, barred))
+        (job, evidence(raced[job.id].winner, raced[job.id], _up_to(job, jobs, trials), barred))
         for job in _finals(best, jobs, raced)
     ]
     told = finals or [(None, evidence(hint, None, trials, barred))]
@@ -135,10 +133,11 @@ def _finals(
     return deciding + [job for job in won[:1] if job not in deciding]
 
 
-def _latest(jobs: Sequence[activity.JobLine]) -> list[activity.JobLine]:
-    """As many as have no more trials together than one job may."""
-    totals = itertools.accumulate(job.trials_kept for job in jobs)
-    return [job for job, total in zip(jobs, totals, strict=True) if total <= limits.TRIALS or job is jobs[0]]
+def _up_to(
+    last: activity.JobLine, jobs: Sequence[activity.JobLine], trials: Sequence[TrialLine]
+) -> list[TrialLine]:
+    ids = {job.id for job in jobs if job.number <= last.number}
+    return [trial for trial in trials if trial.job in ids]
 
 
 def _chosen(slots: Sequence[Slot], options: Options) -> Slot:
