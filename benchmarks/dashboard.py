@@ -1,10 +1,11 @@
-"""Each page of the dashboard with 10,000 workloads and 1,000,000 trials, beside a hundredth of that.
+"""Each page of the dashboard with 10,000 workloads, 1,000 models and 1,000,000 trials, beside a hundredth of that.
 
 python -m benchmarks.dashboard [--workloads N] [--only sqlite|postgresql]
 """
 
 import argparse
 import contextlib
+import json
 import random
 import statistics
 import sys
@@ -20,13 +21,15 @@ from tests.support.samples import workload
 from tests.support.stocked import VERSIONS, matmul
 from tunery_core.devices import cpu_device
 from tunery_core.gpus import catalogue_device
+from tunery_core.races import Entrant, Races, Standings
 from tunery_core.upkeep import TokenRequest
 from tunery_db import fleet, tables, tokens
 from tunery_db.database import Database
 from tunery_db.records import Projects, digest, projects_of
 from tunery_db.views import bests
+from tunery_db.words import in_natural_order, searchable
 
-LIMIT = 3
+LIMIT = 2
 TRIALS_EACH = 100
 WORKERS = 16
 ROUNDS = 15
@@ -36,8 +39,8 @@ VISITORS = {"all": ["*"], "both": ["default", "small"], "small": ["small"]}
 DEVICES = [cpu_device(f"Benchmark {n}", "avx2", 4) for n in range(3)] + [catalogue_device("h100", True)]
 OPERATORS = ["gemm", "gemv", "convolution", "reduction", "elementwise"]
 DTYPES = ["float32", "float16 float32", "int8 int32"]
-SORTS = {name: name for name in ("name", "operator", "device", "gflops", "gbs", "gain")}
-SORTS |= {"latency": "ms", "tuned": "created_at", "dtype": "dtypes"}
+SORTS = {name: name for name in ("operator", "device", "gflops", "gbs", "gain")}
+SORTS |= {"name": "rank", "latency": "ms", "tuned": "created_at", "dtype": "dtypes"}
 # Of each hundred jobs. The others succeeded.
 UNFINISHED = {96: "failed", 97: "cancelled", 98: "running", 99: "queued"}
 
@@ -55,7 +58,22 @@ def fill(db: Database, count: int) -> None:
     script, chance, now = workload(matmul(64)).script, random.Random(0), time.time()
     rows: dict[sa.Table, list[dict[str, object]]] = {
         tables.metadata.tables[name]: []
-        for name in ("workloads", "names", "results", "bests", "summaries", "jobs", "tasks", "trials")
+        for name in (
+            "workloads",
+            "names",
+            "results",
+            "bests",
+            "summaries",
+            "jobs",
+            "tasks",
+            "trials",
+            "races",
+            "models",
+            "uses",
+            "shapes",
+            "changes",
+            "audit",
+        )
     }
     for n in range(count):
         device, status, at = DEVICES[n % 4], UNFINISHED.get(n % 100, "succeeded"), now - count + n
@@ -99,9 +117,20 @@ def fill(db: Database, count: int) -> None:
         texts |= {"shapes": f"{n}x1024, 1024x1024 to {n}x1024", "rule": "benchmark_rule"}
         rows[tables.summaries].append(
             {**slot, **verified, **texts, "result": f"result{n}", "timed": not device.emulated, "ms": ms}
-            | {"words": " ".join([device.name, *texts.values()]), "first_ms": ms, **own}
+            | dict.fromkeys(
+                ["words", "indexed_words"], searchable([device.name, *texts.values(), f"net_{n // 40}_"])
+            )
+            | {"rank": f"{in_natural_order(name)} result{n}", **own}
             | {figure: chance.uniform(1, 99) for figure in ("gflops", "gbs", "gain")}
         )
+        shape = {name: slot[name] for name in ("workload", "sizes", "pack")}
+        editions = [[device.name, VERSIONS["tvm"], 1, {}]]
+        rows[tables.shapes].append({**shape, **own, "editions": editions, "digest": digest(editions)})
+        replaced = {"result": f"result{n}", "replaced": f"result{n}", "latency_ms": ms, "replaced_ms": 2 * ms}
+        rows[tables.changes].append({**slot, **own, **replaced, "cause": "final", "created_at": at})
+        rows[tables.audit].append({"created_at": at, "actor": "ada", "action": "load", "detail": "1 jobs"})
+        rows[tables.races] += [{"job": f"job{n}", "timings": _races(ms)}] * (not device.emulated)
+    _add_models(rows, count, now)
     for n in range(TRIALS_EACH):
         ms = chance.uniform(1, 9) if n % 20 else None
         rows[tables.trials].append(
@@ -126,6 +155,45 @@ def fill(db: Database, count: int) -> None:
             sql.exec_driver_sql("VACUUM ANALYZE")
 
 
+def _races(ms: float) -> dict[str, object]:
+    entrants = [Entrant(hint=_hint(n), ms=n * ms, rounds_ms=[n * ms] * 10) for n in (1, 2, 3)]
+    final = Standings(entrants=entrants, contended=False)
+    return Races(final=final, winner=_hint(1), why="fastest", latency_ms=ms, first=_hint(2)).model_dump()
+
+
+def _add_models(rows: dict[sa.Table, list[dict[str, object]]], count: int, now: float) -> None:
+    """One for each ten workloads. Four have a name in common, and a device each."""
+    for n in range(count // 10):
+        device, own = DEVICES[n % 4], range(10 * n, 10 * n + 10)
+        kernels = [
+            {"name": f"kernel{k % 10}", "calls": 2, "workload": digest(k), "tvm_version": VERSIONS["tvm"]}
+            | {"result": f"result{k}", "estimated_ms" if device.emulated else "latency_ms": 1.0 + k % 10}
+            for k in own
+        ]
+        rows[tables.models].append(
+            {"id": f"model{n}", "project": "small" if own[0] < SMALL else "default", "name": f"net_{n // 4}_"}
+            | {
+                "graph": "abc123",
+                "front_end": "onnx",
+                "device": device.name,
+                "status": "succeeded",
+                "trials": 9,
+            }
+            | {"sender": "ada", "words": searchable([f"net_{n // 4}_", "onnx", device.name]), "latest": True}
+            | {
+                "kernel_count": 10,
+                "tuned_count": 10,
+                "shapes": [{}],
+                "inputs": [],
+                "left": [],
+                "kernels": kernels,
+            }
+            | dict.fromkeys(["created_at", "updated_at"], now - count + own[0])
+        )
+        use = {"model": f"model{n}", "sizes": "", "latest": True, "calls": 2, "share": 0.1}
+        rows[tables.uses] += [{"workload": digest(k), **use} for k in own]
+
+
 def _hint(n: int) -> dict[str, object]:
     return {"rule": "benchmark_rule", "tile": [8 << n % 4, 8 << n // 4 % 5], "stages": n // 20}
 
@@ -134,19 +202,23 @@ def pages(db: Database, count: int, projects: Projects) -> dict[str, str]:
     """By a name that is the same at both sizes. The projects have `count` workloads."""
     middle, device = count // 200 * 100 + 4, DEVICES[1].name
     paths = ["/", "/workers", "/submit", "/jobs", "/jobs?status=failed", "/jobs?status=queued", "/results"]
+    paths += ["/models", "/models?q=net", "/models?q=nothing", "/changes", "/stale", "/docs"]
+    paths += ["/audit", "/audit?action=prune"] * (projects is None)
     queries = ["kind=emulated", "q=layer", "q=gemm+int8", "q=nothing", "q=nothing&sort=gflops", "q=%23ab"]
-    queries += ["q=gemm+gemv", "q=1234&sort=name"]
+    queries += ["q=gemm+gemv", "q=1234&sort=name", "q=net_1_", "q=abcdef"]
     queries += [f"device={device}", "operator=gemv&sort=latency", "dtype=int8&sort=gain", "operator=none"]
     queries += [f"device={device}&operator=gemm&dtype=float16&q=layer&sort=gbs"]
     found = {path: path for path in paths + [f"/results?{query}" for query in queries]}
     for sort, column in SORTS.items():
-        deep = bests.select(db, bests.Selection(projects, sort=column, descending=False), count)[-41]
+        selection = bests.Selection(projects, sort=column, descending=False)
+        deep = bests.select(db, selection, count)[-41]
         found[f"/results?sort={sort}"] = f"/results?sort={sort}"
-        after = quote(f"{getattr(deep, column)}~{deep.result}.{deep.project}")
+        after = quote(json.dumps(selection.position_of(deep)))
         found[f"/results?sort={sort}, the last page"] = f"/results?sort={sort}&order=asc&after={after}"
     return found | {
         "/results?q=(one name)": f"/results?q=_{middle}_",
         "/results.csv?q=(one name)": f"/results.csv?q=_{middle}_",
+        "/models/(one)": f"/models/model{middle // 10}",
         "/jobs, the last page": "/jobs?before=41",
         "/jobs/(ended)": f"/jobs/job{middle}",
         "/jobs/(running)": "/jobs/job98",
@@ -166,9 +238,7 @@ def compare(urls: list[str], counts: list[int], redis: str) -> float:
                 fill(db, count)
                 paths = {}
                 for name, projects in VISITORS.items():
-                    token = tokens.create(
-                        db, TokenRequest(name=name, role="submit", projects=projects)
-                    ).secret
+                    token = tokens.create(db, TokenRequest(name=name, role="admin", projects=projects)).secret
                     tokens.open_session(db, name, tokens.digest_of(str(token)))
                     found = pages(db, SMALL if name == "small" else count, projects_of(projects))
                     paths |= {(name, page): path for page, path in found.items()}

@@ -1,6 +1,6 @@
 """Retakes the pictures in docs/images from a database of real results.
 
-python -m benchmarks.screenshots HOME [--workload NAME]
+python -m benchmarks.screenshots HOME [--workload NAME] [--model NAME]
 """
 
 import argparse
@@ -22,6 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("home", type=Path, help="a TUNERY_HOME that has no tokens; it is left as it is")
     parser.add_argument("--workload", default="", help="words to search for; the most GFLOP/s of those")
+    parser.add_argument("--model", default="", help="words to search for; the latest of those")
     arguments = parser.parse_args()
     if not (arguments.home / "tunery.db").is_file():
         parser.error(f"{arguments.home} has no tunery.db")
@@ -41,7 +42,10 @@ def main() -> None:
         page.goto(f"{url}/results?sort=gflops&q={quote(arguments.workload)}")
         page.locator("#found a.name").first.click()
         page.locator("canvas").first.wait_for()
-        _picture(page, "workload", ".pair", 960)
+        _picture(page, "workload", "#why", 1100)
+        page.goto(f"{url}/models?q={quote(arguments.model)}")
+        page.locator("#live a.name").first.click()
+        _picture(page, "model", "#history", 960)
 
 
 def _picture(page, name: str, last: str, tallest: int) -> None:

@@ -12,7 +12,7 @@ from tests.support import commands, servers, standin
 from tests.support.chromium import sign_in, tab
 from tests.support.pages import chart_of, part, points, words
 from tests.support.proxy import https_proxy
-from tests.support.samples import buffer, function, sample
+from tests.support.samples import CPU, buffer, function, sample
 from tests.support.stocked import matmul
 from tunery_core.upkeep import TokenRequest
 from tunery_db import tokens
@@ -20,14 +20,18 @@ from tunery_db.database import Database
 
 DIVIDING = function(
     ", ".join(
-        [buffer("table", (3, 8), "int32"), buffer("rows", ("m",), "int32"), buffer("d", ("m", 8), "int32")]
+        [
+            buffer("table", (3, 8), "int32"),
+            buffer("rows", ("m",), "int32"),
+            *(buffer(name, ("m", 8), "int32") for name in ("d", "out")),
+        ]
     ),
     """
 m = T.int32()
 for i, j in T.grid(m, 8):
     with T.sblock("d"):
         vi, vj = T.axis.remap("SS", [i, j])
-        d[vi, vj] = table[rows[vi] + 2, vj] // d[vi, vj]
+        out[vi, vj] = table[rows[vi] + 2, vj] // d[vi, vj]
 """,
 )
 
@@ -76,8 +80,9 @@ def test_a_gpus_timed_result_stands_on_its_cards_roofline(tune):
 
 @pytest.mark.thorough
 def test_a_result_that_packs_says_so_and_its_program_runs(tune):
-    hint = {"rule": "cpu_quantized", "weight_transform": 1}
-    best, page = tune(sample("gemv_int4"), target="cpu", hints=[hint], pack=True)
+    lanes = CPU.vector_bytes // 4
+    hint = {"rule": "cpu_quantized", "block": [1, 8 * lanes], "step": [1, 2 * lanes], "vectorize": lanes}
+    best, page = tune(sample("gemv_int4"), target="cpu", hints=[hint | {"weight_transform": 1}], pack=True)
     assert best["packing"] and "It packs parameter 1" in page and ">packed<" in page
     program, names = run_program(page)
     assert "pack=True" in program and names["result"].id == best["id"] and names["arguments"][-1].all()
@@ -87,7 +92,7 @@ def test_a_result_that_packs_says_so_and_its_program_runs(tune):
 def test_the_program_has_the_users_names_and_gives_no_zero_divisor_or_stray_index(tune):
     best, page = tune(DIVIDING, target="cpu", shape={"m": 5}, trials=1)
     program, names = run_program(page)
-    assert "shape={'m': 5}" in program and "n0" not in program and "# d, written" in program
+    assert "shape={'m': 5}" in program and "n0" not in program and "# out, written" in program
     assert names["result"].id == best["id"] and (names["arguments"][-1] == 1).all()
 
 
