@@ -1,4 +1,4 @@
-"""Each page of the dashboard with 10,000 workloads, 1,000 models and 1,000,000 trials, beside a hundredth of that.
+"""Each page with 10,000 workloads, 1,000 models and 1,000,000 trials, beside a hundredth of that.
 
 python -m benchmarks.dashboard [--workloads N] [--only sqlite|postgresql]
 """

@@ -145,9 +145,11 @@ def job_line(db: Database, job: str, projects: Projects) -> JobLine:
 def latest_jobs(
     db: Database, projects: Projects, status: JobStatus | None, limit: int, before: int | None = None
 ) -> list[JobLine]:
-    query = _JOBS.where(*where_given(jobs, project=projects, status=status and [status]))
-    query = query if before is None else query.where(jobs.c.number < before)
-    return _job_lines(db, query.order_by(jobs.c.number.desc()).limit(limit))
+    numbers = sa.select(jobs.c.number).where(*where_given(jobs, project=projects, status=status and [status]))
+    numbers = numbers if before is None else numbers.where(jobs.c.number < before)
+    # Chosen first, or the trials of all of several projects' jobs would be counted before they are sorted.
+    latest = jobs.c.number.in_(numbers.order_by(jobs.c.number.desc()).limit(limit).correlate(None))
+    return _job_lines(db, _JOBS.where(latest).order_by(jobs.c.number.desc()))
 
 
 def latest_among(db: Database, numbers: list[int]) -> list[JobLine]:

@@ -144,10 +144,12 @@ def _candidates(db: Database, selection: Selection, kinds: Sequence[bool]) -> _C
     columns, projects = summaries.c, selection.projects
     keys = [key[1] or key[2] for word in selection.words if (key := _KEY.fullmatch(word))]
     texts = [*selection.words, *filter(None, [selection.device, selection.operator, selection.dtype])]
+    if projects is not None:
+        own = _found(db, _FEW, columns.timed.in_(kinds), *where_given(summaries, project=projects))
+        if len(own) < _FEW:
+            return {kind: [row.result for row in own if row.timed == kind] for kind in kinds}
     if not texts:
-        own = where_given(summaries, project=projects)
-        few = _found(db, _FEW, columns.timed == selection.timed, *own) if own else None
-        return {selection.timed: None if few is None or len(few) == _FEW else [row.result for row in few]}
+        return dict.fromkeys(kinds)
     ways = [_keyed(key) for key in keys]
     if not any(word.startswith("#") and _KEY.fullmatch(word) for word in selection.words):
         in_text = sa.and_(*(holds(db, columns.indexed_words, word) for word in texts))
