@@ -45,14 +45,14 @@ def of_trials(device: str, trials: Sequence[TrialLine]) -> str:
 
 def of_model(model: Model, point: int) -> str:
     kernels = [kernel for kernel in model.kernels if kernel.point == point]
-    tuned = [kernel for kernel in kernels if kernel.result]
+    tuned = [kernel for kernel in kernels if kernel.verified_on]
     least = min((kernel.coverage or 1 for kernel in tuned), default=1)
     compared = (
         f"matched their references on {'all' if least == 1 else percentage(least) + ' or more'} of the output"
     )
     some = f"{len(tuned)} of {len(kernels)} kernels"
     if not tuned:
-        each = "No kernel has a result, so none is checked or timed"
+        each = "No kernel has a checked result, and none is timed"
     elif model.device.endswith(EMULATED):
         each = f"{some} ran in the emulator and never on a GPU, and {compared}; nothing was timed"
     else:

@@ -72,7 +72,7 @@ class Door:
                 await self._admit(visit, page)
                 async with forms if page.method == "POST" else contextlib.nullcontext():
                     if is_read := page.method == "POST":
-                        _check_key(visit := await _with_form(visit, page))
+                        _check_key(visit := await _with_form(visit, page), page)
                     response = await self._run(functools.partial(page.handler, visit, **request.path_params))
             except Exception as error:
                 response = await self._refusal(page, visit, error, is_read)
@@ -142,11 +142,12 @@ async def _with_form(visit: Visit, page: Page) -> Visit:
     return replace(visit, form=form, files=files)
 
 
-def _check_key(visit: Visit) -> None:
+def _check_key(visit: Visit, page: Page) -> None:
     if not hmac.compare_digest(
         visit.form.get("form_key", "").encode(errors="replace"), visit.form_key.encode()
     ):
-        raise Denied("the form was out of date, or cookies are blocked; send it again from a fresh page")
+        again = "send it again" if page.refill else "send it again from a fresh page"
+        raise Denied(f"the form was out of date, or cookies are blocked; {again}")
 
 
 def _to_sign_in(request: Request) -> Response:

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from tunery_api.dashboard import charts
+from tunery_api.dashboard.evidence import Evidence
 from tunery_api.dashboard.rendering import workload_url
 from tunery_api.dashboard.trials import cost, differences, passed, varied_fields
 from tunery_core.races import Races
@@ -33,19 +34,23 @@ def of_trials(
     timed: bool,
     hint: Json | None,
     options: TrialOptions,
+    told: Evidence,
     raced: Sequence[Races],
     unserved: dict[str, str],
 ) -> dict[str, Any]:
+    """A retune repeats hints, so the trials and the race that the page has `told` of come first."""
     good, failed = passed(trials), [trial for trial in trials if trial.status != "ok"]
     leaders = sorted(good, key=cost)
-    winner = next((trial for trial in leaders if trial.hint == hint), None)
+    named = [*passed([row.trial for row in told.rows if row.trial]), *leaders]
+    winner = next((trial for trial in named if trial.hint == hint), None)
+    opening = [trial for trial in named if told.races and trial.hint == told.races.first][:1] or good[:1]
     rules = list(dict.fromkeys(str(trial.hint["rule"]) for trial in [*filter(None, [winner]), *leaders]))
     rule = options.rule if options.rule and options.rule in rules else next(iter(rules), "")
     by_id = {trial.id: trial for trial in trials}
     left = by_id.get(options.a or 0) or winner or next(iter(leaders + failed), None)
-    right = by_id.get(options.b or 0) or next((t for t in good[:1] + leaders + failed if t != left), None)
+    right = by_id.get(options.b or 0) or next((t for t in opening + leaders + failed if t != left), None)
     pair = [left, right] if left and right else []
-    met = (races.side_by_side(pair[0].hint, pair[1].hint) for races in raced if pair)
+    met = (races.side_by_side(pair[0].hint, pair[1].hint) for races in (told.races, *raced) if races and pair)
     causes: dict[tuple[str, str | None], list[TrialLine]] = defaultdict(list)
     for trial in failed[options.skip : options.skip + _FAILURES]:
         causes[trial.status, trial.message].append(trial)
@@ -58,7 +63,7 @@ def of_trials(
         "trials": len(trials),
         "winner": winner,
         "any_passed": bool(good),
-        "first": next(iter(good), None),
+        "first": next(iter(opening), None),
         "progress": charts.progress(trials, len(trials), timed, hint, link, unserved),
         "rules": rules,
         "rule": rule,
@@ -67,6 +72,7 @@ def of_trials(
             for field in varied_fields(trials, rule)
         ],
         "pair": [(trial, cost(trial) if trial.status == "ok" else None) for trial in pair],
+        "absent": [id for id in (options.a, options.b) if id and id not in by_id],
         "side_by_side": next(filter(None, met), None),
         "differences": differences(*pair) if pair else [],
         "choices": {t.id: (t, cost(t)) for t in leaders[:_CHOICES] + failed[:_CHOICES] + pair}.values(),

@@ -254,7 +254,9 @@ def test_a_live_page_says_when_it_is_paused_or_unanswered_and_a_workload_follows
     until(page.locator("#offline").is_visible)
     held[0].continue_()
     expect(page.locator("#offline")).to_be_hidden()
+    page.unroute(f"**{path}")
     deletion.delete(site.db, mine.key, None, "root")
+    until(page.get_by_text("There is no workload").is_visible)
 
 
 def test_each_control_of_a_workload_keeps_what_the_others_have_chosen(page, site):
@@ -286,8 +288,19 @@ def test_the_form_keeps_its_script_through_a_dead_server_an_upload_and_a_sign_ou
     page.get_by_role("button", name="Fill in an example").click()
     expect(page.locator("#aside-1")).to_have_value("# typed")
     page.get_by_label("Or upload").set_input_files({"name": "net.onnx", "mimeType": "", "buffer": b""})
-    expect(page.locator("#onnx code")).to_be_visible()
+    expect(alert).to_contain_text("tunery tune net.onnx")
     page.get_by_label("Or upload").set_input_files(dump := ROOT / "examples/workloads/model_dump.py")
+    expect(box).to_have_value(dump.read_text())
+    page.get_by_label("Seconds").fill("9")
+    page.get_by_role("link", name="Workers").click()
+    page.go_back()
+    expect(page.locator("#aside-2")).to_have_value("# typed")
+    expect(page.get_by_label("Seconds")).to_have_value("9")
+    # A file that never reached the box gives way to what is typed after it.
+    page.route("**/submit", lambda route: route.abort(), times=1)
+    page.get_by_label("Or upload").set_input_files({"name": "old.py", "mimeType": "", "buffer": b"# old"})
+    expect(alert).to_contain_text("doesn't answer")
+    box.fill(dump.read_text())
     (other := page.context.new_page()).goto("/")
     other.get_by_role("button", name="Sign out").click()
     expect(other.get_by_label("Token")).to_be_visible()

@@ -8,8 +8,10 @@ import pytest
 from tests.support.orders import DEVICE
 from tests.support.pages import chart_of, charts, one_database, part, points, words
 from tests.support.samples import buffer, function, workload
-from tests.support.stocked import matmul, stock
+from tests.support.stocked import matmul, model_of, stock
 from tunery_core.gpus import catalogue_device
+from tunery_db import models
+from tunery_db.records import LOCAL
 
 H100 = catalogue_device("h100", emulated=True)
 
@@ -55,7 +57,18 @@ def test_a_winner_whose_trial_was_slow_leads_by_its_final_and_its_gain_is_from_t
     assert "side by side 1.44 ms 1.50 ms 1.04" in part(page, "compare")
     # These two never ran side by side, so no ratio is given.
     assert "\N{MULTIPLICATION SIGN} A" not in part(browser.page(f"/workloads/{job.workload}?b=3"), "compare")
+    assert "In the final, the first candidate took 1.50 ms" in words(page)
+    assert "Trial #99 is not among" in browser.page(f"/workloads/{job.workload}?b=99")
     assert browser.get(f"/v1/jobs/{job.id}/races").json()["final"]["entrants"][0]["ms"] == 1.44
+
+
+def test_the_compared_pair_is_the_one_that_the_gain_is_from(db, browser):
+    one, other, third = ({"rule": "r", "tile": size} for size in (1, 2, 3))
+    stock(db, workload(matmul(8)), [5.0, 1.0], hints=[one, other])
+    job = stock(db, workload(matmul(8)), [3.0, 1.5], hints=[third, other], final={0: 1.6, 1: 0.8})
+    page = browser.page(f"/workloads/{job.workload}")
+    assert [row[:2] for row in leaders(page)[:2]] == re.findall(r"selected>(#\d)", page) == ["#4", "#3"]
+    assert part(page, "gain")[:4] == "2.00" and "side by side 800 µs 1.60 ms 2.00" in part(page, "compare")
 
 
 def test_a_field_that_some_hints_omit_is_plotted_and_marked_and_fragments_are_whole(db, browser):
@@ -101,6 +114,8 @@ def test_one_sentence_says_what_was_checked_and_a_plan_never_looks_checked(db, b
             assert sentence in part(page := browser.page(path), "checked"), path
             assert ("only compiled" in page) == (job is plan)
             assert job is not plan or not re.search(r'badge good">ok|"passed"', html.unescape(page))
+    model = models.save(db, model_of("net", (plan, 1)), LOCAL)
+    assert part(browser.page(f"/models/{model.id}"), "checked").startswith("No kernel has a checked result")
     for path in ("/", "/jobs", "/results?kind=emulated"):
         looks = re.findall(r'badge phrase (\w+)">([^,]*)', browser.page(path))
         assert looks == [("unchecked", "unchecked plan"), ("warn", "checked in the emulator")], path
@@ -110,6 +125,7 @@ def test_an_admin_withdraws_a_result_on_its_page_and_its_schedule_is_marked_from
     slower = stock(db, workload(matmul(8)), [3.0], text="slower")
     job = stock(db, workload(matmul(8)), [1.0], text="faster")
     path, withdrawal = f"/workloads/{job.workload}", f"/results/{job.best.id}/withdraw"
+    model = models.save(db, model_of("net", (job, 1)), LOCAL)
     browser.sign_in(db, "ada", "submit")
     assert withdrawal not in browser.page(path)
     browser.sign_in(db, "root", "admin")
@@ -125,3 +141,5 @@ def test_an_admin_withdraws_a_result_on_its_page_and_its_schedule_is_marked_from
     assert "withdrawn" in leaders(browser.page(f"/jobs/{job.id}"))[0]
     assert words(browser.page("/audit?action=withdraw")).count("wrong <b>") == 1
     assert "after a withdrawal" in browser.page("/changes")
+    page = browser.page(f"/models/{model.id}")
+    assert "matmul is no longer served" in part(page, "gone") and "notice good" not in page

@@ -33,14 +33,25 @@ def test_a_chosen_project_narrows_every_list_and_a_link_to_another_still_opens(d
     lists = ("/", "/results", "/jobs", "/models")
     assert re.findall(r'<button name="project" value="(\w*)"', browser.page("/")) == ["", "a", "b"]
     assert [named(path) for path in lists] == [{"a", "b"}] * 4 and 'class="project"' in browser.page("/jobs")
-    assert browser.send_form("/project?next=/jobs", {"project": "b"}).url.path == "/jobs"
+    chosen = browser.send_form("/project?next=/results%3Fq=fn%26after=1%26project=a", {"project": "b"})
+    assert chosen.url.raw_path == b"/results?q=fn"
     assert [named(path) for path in lists] == [{"b"}] * 4 and named("/jobs?project=a") == {"a"}
     assert "<option selected>b<" in browser.page("/submit")
     assert all(
         "a_fn" in browser.page(path) for path in (f"/jobs/{made['a'].id}", f"/workloads/{made['a'].workload}")
     )
+    other = stock(db, workload(matmul(9, name="b_fn")), [7.0], NEW, project="a")
+    assert part(browser.page(f"/workloads/{other.workload}?device={NEW.name}"), "latency") == "7.00 ms"
     browser.cookies.set("tunery_project", "c", "localhost.local")
     assert named("/jobs") == {"a", "b"}
+
+
+@one_database
+def test_a_worker_that_is_busy_for_another_project_counts_as_busy(db, browser):
+    jobs.submit(db, orders.order(project="a"))
+    worker = orders.ledger(db, "w")
+    fleet.heartbeat(db, "w", DEVICE, VERSIONS, False)
+    assert worker.claim() and "Busy workers 1 of 1" in words(browser.page("/?project=b"))
 
 
 @one_database

@@ -3,6 +3,7 @@
 from http import HTTPStatus
 from typing import get_args
 
+from starlette.datastructures import URL
 from starlette.responses import RedirectResponse, Response
 
 from tunery_api.dashboard.visit import PROJECT_COOKIE, Visit
@@ -29,9 +30,11 @@ class AuditOptions(Paged):
 
 def choose_project(visit: Visit) -> Response:
     chosen = visit.form.get("project", "")
-    visit.set_cookie(
-        response := visit.back(), chosen if chosen in visit.known_projects else "", PROJECT_COOKIE
-    )
+    response = visit.back()
+    # Another project's list begins at its first page.
+    page = URL(response.headers["location"]).remove_query_params(["project", "after", "before", "cursor"])
+    response.headers["location"] = str(page)
+    visit.set_cookie(response, chosen if chosen in visit.known_projects else "", PROJECT_COOKIE)
     return response
 
 

@@ -24,7 +24,7 @@ from tunery_core.versions import tvm_version
 from tunery_core.wire import Result
 from tunery_db import results
 from tunery_db.names import get_workload
-from tunery_db.records import Slot
+from tunery_db.records import Projects, Slot
 from tunery_db.trials import races_of
 from tunery_db.views import activity, bests, history, tuned_models
 from tunery_db.views.history import TrialLine
@@ -42,7 +42,18 @@ class Options(TrialOptions):
 
 
 def show(visit: Visit, key: str) -> Response:
-    db, options, projects = visit.db, visit.options(Options), visit.having(key)
+    options, projects = visit.options(Options), visit.having(key)
+    try:
+        return _show(visit, key, options, projects)
+    except NotFound:
+        # A colleague's link may name a shape or a device that the chosen project lacks.
+        if projects == visit.reach:
+            raise
+        return _show(visit, key, options, visit.reach)
+
+
+def _show(visit: Visit, key: str, options: Options, projects: Projects) -> Response:
+    db = visit.db
     workload = get_workload(db, key, projects)
     visit.summarizer.summarize(key)
     summaries = {Slot.of(summary): summary for summary in bests.of_workload(db, key, projects)}
@@ -110,6 +121,7 @@ def show(visit: Visit, key: str) -> Response:
             not device.emulated,
             hint,
             options,
+            told[0][1],
             [raced[job.id] for job in jobs if job.id in raced],
             barred,
         ),

@@ -41,7 +41,9 @@
       }
       if (values.length <= most) break;
     }
-    return values;
+    // Just below a power of ten they lie far closer than just above it.
+    const gap = (high / low) ** (1 / (most + 2));
+    return values.reduceRight((kept, value) => (value * gap > kept[0] ? kept : [value, ...kept]), []);
   }
 
   function axis(described, upright, width) {

@@ -30,7 +30,8 @@
     // On the request itself, since its element may be gone by the time that it ends.
     const { xhr } = event.detail;
     xhr.addEventListener("loadend", () => (overdue = clearTimeout(overdue) ?? null));
-    xhr.addEventListener("load", () => sign("offline", xhr.status >= 400));
+    // What it showed is deleted, or no longer the reader's to see, and the page that comes says which.
+    xhr.addEventListener("load", () => ([403, 404].includes(xhr.status) ? location.reload() : sign("offline", xhr.status >= 400)));
     for (const name of ["error", "timeout"]) xhr.addEventListener(name, () => sign("offline", true));
   });
 

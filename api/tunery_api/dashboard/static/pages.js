@@ -1,4 +1,4 @@
-// Copies code, and closes a menu that is left.
+// Copies code, and works the menu of projects.
 (() => {
   document.addEventListener("click", async ({ target }) => {
     if (!target.matches("[data-copy]")) return;
@@ -8,6 +8,11 @@
     if (!copied) getSelection().selectAllChildren(code);
     target.textContent = copied ? "Copied" : "Selected: now copy";
     setTimeout(() => (target.textContent = "Copy"), 2000);
+  });
+
+  // A search or a tab changes the address, and leaves the header as it came.
+  document.addEventListener("submit", ({ target }) => {
+    if (target.matches(".menu form")) target.action = `/project?${new URLSearchParams({ next: location.pathname + location.search })}`;
   });
 
   const closeMenu = (inside) => document.querySelectorAll(".menu[open]").forEach((menu) => (menu.open = menu.contains(inside)));
