@@ -65,6 +65,7 @@ Reply = TypeVar("Reply", bound=BaseModel)
 Versioned = TypeVar("Versioned", JobRequest, LookupRequest, SizesRequest)
 
 _PATIENCE_SECONDS = 120
+_LAST_RECORD_SECONDS = 10
 # Sending one of these twice does no harm.
 _REPEATABLE_POSTS = ("/v1/lookup", "/v1/lookup/device", "/v1/explain", "/v1/device", "/v1/load")
 _POLL_SECONDS = 0.3
@@ -133,7 +134,9 @@ class Remote:
     def save_model(self, request: ModelRequest, id: str | None = None) -> ListedModel:
         own = request.model_copy(update={"project": request.project or self._project})
         method, path = ("PUT", f"/v1/models/{_segment('model', id)}") if id else ("POST", "/v1/models")
-        return self._ask(ListedModel, method, path, own, patience=0)
+        # A later one takes the place of any but the last, without which it would stay "running".
+        patience = _LAST_RECORD_SECONDS if request.status in ("succeeded", "failed") else 0
+        return self._ask(ListedModel, method, path, own, patience)
 
     def lookup(self, request: LookupRequest) -> list[Result | None]:
         return self.looked_up(request).results
@@ -290,7 +293,7 @@ class Remote:
 
     def _send(self, method: str, path: str, content: dict[str, Any], deadline: float) -> httpx.Response:
         """Rides out a restart of the server, and waits as long as it is asked to."""
-        harmless = method == "GET" or path in _REPEATABLE_POSTS
+        harmless = method in ("GET", "PUT") or path in _REPEATABLE_POSTS
         while True:
             pause = 1.0
             try:

@@ -1,6 +1,6 @@
 """Tuned models. Each tuning has a row, which keeps its kernels' times as they were then.
 
-A writer locks the kernels' workloads, and then the row.
+A writer locks the kernels' workloads, and then takes its turn at the project's models.
 """
 
 from collections.abc import Collection, Sequence
@@ -49,21 +49,21 @@ def save(db: Database, request: ModelRequest, caller: Caller, id: str | None = N
         if before and request.project not in (None, before.project):
             raise BadInput(f"model {id} is in the project {before.project}")
         project = before.project if before else caller.project_for(request.project)
-        lock_each(connection, _workloads(_resolved(connection, request, project)))
-        # Again, since one may have been deleted before the lock.
+        used = set(connection.execute(_used_by(id)).scalars()) if id else set()
+        lock_each(connection, used | _workloads(_resolved(connection, request, project)))
+        _take_turn(connection, [project])
+        # Again, since either may have changed or gone before the locks.
+        before = _row(connection, id, None) if id else None
         kernels = _resolved(connection, request, project)
         row = _columns(request, kernels) | {"updated_at": Now()}
-        if not id:
+        if id:
+            connection.execute(models.update().where(models.c.id == id).values(row))
+        else:
             own = {"id": (id := new_id()), "project": project, "sender": caller.name, "created_at": Now()}
             connection.execute(models.insert().values(row | own))
-        elif not connection.execute(models.update().where(models.c.id == id).values(row)).rowcount:
-            raise NotFound(f"model {id} has been deleted")
         _derive(connection, id, kernels)
-        if before and (before.name, before.graph, before.device) != (
-            request.name,
-            request.graph,
-            request.device,
-        ):
+        if before:
+            _summarize_anew(connection, used if before.name != request.name else used - _workloads(kernels))
             _mark_latest(connection, before)
         return listed(_row(connection, id, None))
 
@@ -72,6 +72,7 @@ def load(db: Database, entry: ModelEntry) -> bool:
     """Returns whether it is new. A kernel keeps its figures, even if the dump lacks its workload."""
     with db.write() as connection:
         lock_each(connection, keys := _workloads(entry.kernels))
+        _take_turn(connection, [entry.project])
         known = {row.workload for row in names_of(connection, keys, frozenset([entry.project]))}
         kernels = [
             k if k.workload in known else k.model_copy(update={"workload": None}) for k in entry.kernels
@@ -111,12 +112,12 @@ def list_models(
 
 def delete(db: Database, id: str, caller: Caller) -> ListedModel:
     """Its kernels and their results stay."""
-    theirs = sa.select(uses.c.workload).where(uses.c.model == id)
     with db.write() as connection:
-        _row(connection, id, caller.projects)
-        lock_each(connection, theirs)
-        row = _row(connection, id, None, LISTED.with_for_update())
-        connection.execute(bests.update().where(bests.c.workload.in_(theirs)).values(summarized=None))
+        project = _row(connection, id, caller.projects).project
+        lock_each(connection, used := set(connection.execute(_used_by(id)).scalars()))
+        _take_turn(connection, [project])
+        row = _row(connection, id, None)
+        _summarize_anew(connection, used)
         _erase(connection, row)
         audit.record(connection, caller.name, "delete", f"model {id} from {row.project}")
     return listed(row)
@@ -126,7 +127,8 @@ def forget_kernel(connection: sa.Connection, key: str, projects: Projects) -> No
     """For a workload that is being deleted. A model goes with the last of its kernels."""
     using = models.c.id.in_(sa.select(uses.c.model).where(uses.c.workload == key))
     query = sa.select(models.c.id).where(using, *where_given(models, project=projects))
-    for id in connection.execute(query.order_by(models.c.number).with_for_update()).scalars().all():
+    _take_turn(connection, set(connection.execute(query.with_only_columns(models.c.project)).scalars()))
+    for id in connection.execute(query.order_by(models.c.number)).scalars().all():
         row = _row(connection, id, None, sa.select(models))
         kernels = [
             StoredKernel(name="deleted", calls=k.calls, point=k.point, problem=_DELETED)
@@ -154,6 +156,22 @@ def _row(connection: sa.Connection, id: str, projects: Projects, query: sa.Selec
     if row is None:
         raise NotFound(f"there is no model {id[:80]}")
     return row
+
+
+def _take_turn(connection: sa.Connection, projects: Collection[str]) -> None:
+    """A change to one row may mark any other of its name, and no row can be locked for those yet to come."""
+    for project in sorted(projects) if connection.dialect.name == "postgresql" else ():
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.func.hashtext(f"models of {project}"))))
+
+
+def _used_by(id: str) -> sa.Select[str]:
+    return sa.select(uses.c.workload).where(uses.c.model == id)
+
+
+def _summarize_anew(connection: sa.Connection, keys: Collection[str]) -> None:
+    """A search for a model's name finds its kernels, through their summaries."""
+    if keys:
+        connection.execute(bests.update().where(bests.c.workload.in_(keys)).values(summarized=None))
 
 
 def _workloads(kernels: Sequence[StoredKernel]) -> set[str]:
@@ -212,9 +230,7 @@ def _derive(connection: sa.Connection, id: str, kernels: Sequence[StoredKernel])
     listed_as_its = connection.execute(
         sa.select(uses.c.workload).where(uses.c.model.in_(namesakes))
     ).scalars()
-    # A search for its name finds its kernels, through their summaries.
-    if new := _workloads(kernels) - set(listed_as_its):
-        connection.execute(bests.update().where(bests.c.workload.in_(new)).values(summarized=None))
+    _summarize_anew(connection, _workloads(kernels) - set(listed_as_its))
     connection.execute(uses.delete().where(uses.c.model == id))
     if rows := _uses(kernels):
         connection.execute(uses.insert().values(model=id, latest=row.latest), rows)

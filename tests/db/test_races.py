@@ -9,6 +9,7 @@ from dataclasses import replace
 import sqlalchemy as sa
 
 from tests.support.orders import DEVICE, ORDER, PASSED, ROOT_USER, candidate, ledger, order, winner
+from tests.support.stocked import model_of
 from tunery_core.errors import BadInput, NotFound
 from tunery_core.upkeep import DeviceRequest
 from tunery_core.wire import every_item
@@ -24,6 +25,7 @@ from tunery_db import (
     jobs,
     libraries,
     loading,
+    models,
     names,
     results,
     shapes,
@@ -81,6 +83,16 @@ class Team:
     def delete(self):
         with contextlib.suppress(NotFound):
             deletion.delete(self.db, self.chance.choice(KEYS), self._projects(), "root")
+
+    def model(self):
+        """Some of one name share no workload, and so no workload's lock."""
+        with contextlib.suppress(NotFound, BadInput):
+            job = jobs.get(self.db, self._any(tables.jobs.c.id))
+            request = model_of("net", (job, 1))
+            id = models.save(self.db, request.model_copy(update={"kernels": []}), ROOT_USER).id
+            models.save(self.db, request, ROOT_USER, id)
+            if self.chance.random() < 0.3:
+                models.delete(self.db, self._any(tables.models.c.id), ROOT_USER)
 
     def withdraw(self):
         with contextlib.suppress(NotFound, BadInput):
@@ -141,6 +153,10 @@ def check(db):
             (row.project, best[shape]) for row in stored if (shape := (row.workload, row.sizes)) in best
         }
         assert {(row.project, row.result) for row in rows(tables.summaries)} == listed
+        tunings = rows(tables.models)
+        assert sorted(row.project for row in tunings if row.latest) == sorted(
+            {row.project for row in tunings}
+        )
         connection.execute(tables.shapes.delete())
         shapes.refresh(connection, KEYS)
         assert rows(tables.shapes) == stored

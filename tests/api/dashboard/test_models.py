@@ -2,8 +2,11 @@
 
 import contextlib
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
+import httpx
 import pytest
 
 from tests.support import orders
@@ -16,6 +19,8 @@ from tests.support.pages import (
 )
 from tests.support.samples import workload
 from tests.support.stocked import VERSIONS, matmul, model_of, stock
+from tunery.remote import Remote
+from tunery_core.errors import Unavailable
 from tunery_core.gpus import catalogue_device
 from tunery_core.tuned_models import Model
 from tunery_core.wire import every_item
@@ -73,9 +78,45 @@ def test_a_model_is_found_by_its_name_and_its_time_goes_by_calls(db, browser, tu
 
 
 @one_database
+def test_a_search_follows_a_record_that_is_renamed_or_loses_a_kernel(browser, tuned):
+    id = classifier(browser, tuned)
+    for name, kept in ("classifier", tuned), ("renamed", tuned), ("renamed", tuned[:1]):
+        send(browser, model_of(name, *((job, 1) for job in kept)), id).raise_for_status()
+        assert {row["name"] for row in browser.rows(f"q={name}")} == {job.name for job in kept}
+    assert browser.rows("q=classifier") == []
+
+
+@the_stricter_database
+def test_of_tunings_that_are_stored_at_once_one_is_the_latest(db, tuned):
+    request = model_of("net", (tuned[0], 1)).model_copy(update={"kernels": []})
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(4):
+            list(pool.map(lambda _: models.save(db, request, ROOT_USER), range(4)))
+            assert len(models.list_models(db, 9, None, latest=True).items) == 1
+
+
+@one_database
+def test_only_the_last_record_waits_for_a_server_that_is_busy(browser, tuned, monkeypatch):
+    remote, refusals = Remote("http://localhost"), []
+
+    def answer(method, path, **content):
+        return refusals.pop() if refusals else browser.request(method, path, **content)
+
+    monkeypatch.setattr(remote, "_http", mock.Mock(request=answer))
+    monkeypatch.setattr("tunery.remote.time", mock.Mock(monotonic=lambda: 0))
+    id = remote.save_model(running := model_of("net", (tuned[0], 1), status="running")).id
+    refusals += [httpx.Response(status, text="try later") for status in (429, 502, 503)]
+    with pytest.raises(Unavailable):
+        remote.save_model(running, id)
+    assert remote.save_model(model_of("net", (tuned[0], 1)), id).status == "succeeded"
+
+
+@one_database
 def test_while_it_tunes_its_page_follows_the_trials(db, browser, tuned):
     with db.read() as connection:
         flying = jobs.submit(db, replace(order_of(connection, tuned[1].id), trials=9))
+    begun = send(browser, model_of("begun", (flying, 6), status="running")).json()["id"]
+    assert "faster" in part(browser.page(f"/models/{begun}"), "time")
     request = model_of("live", (tuned[0], 1), (flying, 6), {"name": "later"}, status="running", check=None)
     id, worker = send(browser, request).json()["id"], orders.ledger(db, **VERSIONS)
     worker.add_trial(worker.claim(), orders.candidate(1), Outcome("ok", latency_ms=3.0))
