@@ -5,7 +5,7 @@ import hashlib
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tunery.backend import Backend
@@ -17,6 +17,7 @@ from tunery_core.wire import Json
 from tunery_models.kernels import Kernel
 
 _OFTEN_SECONDS, _SELDOM_SECONDS = 1, 60
+_TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 class Record:
@@ -27,27 +28,30 @@ class Record:
         self._name = name
         self._fields: Json = {"front_end": front_end, "inputs": list(map(note, inputs[: limits.PAGE_SIZE]))}
         self._tuned: tuple[Backend, Tally] | None = None
+        self._device: str | None = None
         # Those of earlier attempts at the same model.
         self._trials = 0
         self._sent: Json | None = None
         self._looked_at = self._sent_at = -math.inf
 
-    @contextlib.contextmanager
-    def tuning(
+    def follow(
         self, backend: Backend, tally: Tally, shapes: Sequence[Mapping[str, int]], project: str | None
-    ) -> Iterator[None]:
-        """What is raised inside ends the record. `shapes` are those that the kernels' points stand for."""
+    ) -> None:
+        """From now on it tells of this tally. `shapes` are those that the kernels' points stand for."""
         self._trials += self._tuned[1].trials if self._tuned else 0
         self._tuned, graph = (backend, tally), _digest(tally.kernels)
         name = note(self._name or f"model #{graph[:6]}", limits.NAME_CHARACTERS)
         self._fields |= {"name": name, "graph": graph, "project": project, "shapes": list(shapes)}
+
+    @contextlib.contextmanager
+    def ended_by_errors(self) -> Iterator[None]:
         try:
             yield
         except KeyboardInterrupt:
             self.finish(status="cancelled")
             raise
         except Exception as error:
-            self.finish(status="failed", error=note(str(error)))
+            self.finish(status="failed", error=note(str(error) or type(error).__name__))
             raise
 
     def tick(self) -> None:
@@ -71,17 +75,29 @@ class Record:
 
     def _send(self) -> None:
         self._looked_at = time.monotonic()
-        # With no job, nothing was tuned.
-        if self._tuned is None or (device := self._tuned[1].device) is None:
+        if self._tuned is None:
             return
         backend, tally = self._tuned
+        self._device = tally.device or self._device
+        # With no job, nothing was tuned.
+        if self._device is None:
+            return
         kernels = [
             _described(tally, kernel, point) for kernel, point in tally.places(len(self._fields["shapes"]))
         ]
-        news = self._fields | {"device": device, "kernels": kernels, "trials": self._trials + tally.trials}
+        news = self._fields | {
+            "device": self._device,
+            "kernels": kernels,
+            "trials": self._trials + tally.trials,
+        }
         if news != self._sent or self._looked_at - self._sent_at >= _SELDOM_SECONDS:
             self.id = backend.save_model(ModelRequest.checked(news), self.id).id
             self._sent, self._sent_at = news, self._looked_at
+
+
+def described_input(name: str, extents: Iterable[str], dtype: str) -> str:
+    """An x between its extents would run into a symbol's name."""
+    return f"{name}: {_TIMES.join(extents) or 'scalar'} {dtype}"
 
 
 def note(text: str, most: int = limits.NOTE_CHARACTERS) -> str:

@@ -10,7 +10,7 @@ import tvm_ffi
 
 from tunery.backend import Backend
 from tunery.models.contents import with_contents
-from tunery.models.record import Record, note
+from tunery.models.record import Record, described_input, note
 from tunery.models.report import ModelReport
 from tunery.models.search import look_up, search
 from tunery.models.tally import Tally
@@ -124,7 +124,8 @@ def tune_module(
     model = CheckedModel(mod, shape, inputs, pack=_packs(device.target))
     record = Record(name or model.source.name, model.source.front_end, _inputs_of(model.source))
     record.note_check(model.check())
-    with record.tuning(backend, model.tally, model.points, asked.project):
+    record.follow(backend, model.tally, model.points, asked.project)
+    with record.ended_by_errors():
         search(backend, model.tally, asked, tick=record.tick)
         try:
             tuned = model.scheduled(device.target)
@@ -138,7 +139,7 @@ def tune_module(
 def _inputs_of(source: Source) -> list[str]:
     params = zip(source.names, source.module[source.entry].params, strict=False)
     return [
-        f"{name}: {'x'.join(map(extent_text, extents)) or 'scalar'} {param.ty.dtype}"
+        described_input(name, map(extent_text, extents), str(param.ty.dtype))
         for name, param in params
         if (extents := dimensions(param)) is not None
     ]

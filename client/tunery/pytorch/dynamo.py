@@ -75,13 +75,14 @@ def _compiled(graph: fx.GraphModule, example_inputs: Sequence[Any], request: Req
     inputs = _inputs(graph, example_inputs, request)
     key, record = Key(graph, example_inputs, inputs), record_for(graph, inputs.weights, request.options.name)
     whole = None if request.options.emulate else key.recall()
-    if whole and (checked := whole.loaded(request, inputs.device, record)):
-        return _apart(_running(checked), graph, example_inputs, list(whole.program.writes))
-    own = traced(graph, example_inputs)
-    if own.module is None:
-        return None
-    known = inputs if own.has_same_inputs else Inputs(inputs.device)
-    own.inner, whole = compiled(own.module, known, request, record)
+    with record.ended_by_errors():
+        if whole and (checked := whole.loaded(request, inputs.device, record)):
+            return _apart(_running(checked), graph, example_inputs, list(whole.program.writes))
+        own = traced(graph, example_inputs)
+        if own.module is None:
+            return None
+        known = inputs if own.has_same_inputs else Inputs(inputs.device)
+        own.inner, whole = compiled(own.module, known, request, record)
     if whole and own.stands_alone:
         key.keep(whole)
         return _apart(_running(own.inner), graph, example_inputs, own.written)

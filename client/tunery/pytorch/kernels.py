@@ -55,8 +55,8 @@ def find(
                 script="", **question.question(), **limits, retune=options.retune, priority=options.priority
             )
             shapes = [{str(symbol): size for symbol, size in point.items()} for point in points_of(programs)]
-            with record.tuning(backend, tally, shapes, options.project):
-                search(backend, tally, asked, rivals=False, tick=record.tick)
+            record.follow(backend, tally, shapes, options.project)
+            search(backend, tally, asked, rivals=False, tick=record.tick)
         else:
             look_up(backend, tally, question)
     request.spent += time.monotonic() - start

@@ -6,12 +6,12 @@ import torch
 from torch import fx
 from torch._dynamo import symbolic_convert
 
-from tunery.models.record import Record
+from tunery.models.record import Record, described_input
 
 
 def record_for(graph: fx.GraphModule, weights: Collection[int], name: str | None) -> Record:
     inputs = [
-        f"{_plain(node.name)}: {'x'.join(map(str, x.shape)) or 'scalar'} {str(x.dtype).split('.')[-1]}"
+        described_input(_plain(node.name), map(str, x.shape), str(x.dtype).split(".")[-1])
         for position, node in enumerate(graph.graph.find_nodes(op="placeholder"))
         if position not in weights
         and isinstance(x := node.meta.get("example_value"), torch.Tensor)

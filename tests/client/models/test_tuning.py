@@ -73,7 +73,8 @@ def test_trials_go_where_the_time_goes_and_a_second_run_makes_none(monkeypatch):
     stored = models.get(default_backend().db, report.id, None)
     assert [(k.name, k.result) for k in stored.kernels] == [(k.name, k.result.id) for k in report.kernels]
     assert (stored.status, stored.trials, stored.check.compared) == ("succeeded", report.trials, "tuned")
-    assert stored.kernels[0].share == pytest.approx(large.share) and stored.inputs[0] == "x: 64x256 float32"
+    assert stored.kernels[0].share == pytest.approx(large.share)
+    assert stored.inputs[0] == "x: 64\N{MULTIPLICATION SIGN}256 float32"
     assert tvm_ffi.structural_equal(tuned["matmul"].body, parse(large.result.script).body, map_free_vars=True)
     x, w, y = (RNG.standard_normal(shape, np.float32) for shape in [(64, 256), (256, 256), 24])
     for target in (tuned.attrs["target"], "llvm"):

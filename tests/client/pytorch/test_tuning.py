@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -55,6 +56,12 @@ def test_a_graph_is_tuned_once_and_then_comes_from_the_disk(compiled, reports, m
     other = nn.Sequential(nn.Linear(16, 24), nn.GELU())
     assert_close(compiled(other, tune=False)(x), other(x))
     assert (reports[1].trials, reports[1].kernels[0].result.id) == (0, kernel.result.id)
+    torch.compiler.reset()
+    monkeypatch.setattr("tunery.pytorch.kernels.load", mock.Mock(side_effect=OSError("no room")))
+    with pytest.warns(FallbackWarning, match="no room"):
+        compiled(model)(x)
+    (failed,) = models.list_models(backend_for_pytorch().db, 1, None).items
+    assert (failed.status, failed.error) == ("failed", "no room")
 
 
 def test_weights_may_begin_at_any_byte_as_in_a_mapped_file(compiled):
