@@ -24,6 +24,21 @@ def test_only_the_elements_that_are_touched_count(body, elements):
     assert touched_bytes(analysis.func, analysis.sizes) == 4 * elements
 
 
+@pytest.mark.parametrize(
+    ("body", "elements"),
+    [
+        ("for i, k in T.grid(4096, 64):\n    B[i] = A[i + k] + A[i + k + 1]", 4096 + 4160),
+        ("for i in range(100000):\n    B[i] = A[i % 16]", 100000 + 16),
+        ("for i in range(10000000):\n    if i < 10:\n        B[i] = A[i]", 20),
+        ("for i in range(8):\n    for j in range(i + 1):\n        B[i] = A[j]", 16),
+    ],
+    ids=["a window", "a cycle", "under a condition", "a triangle"],
+)
+def test_an_index_that_cant_be_listed_still_keeps_to_its_bounds(body, elements):
+    analysis = analysis_of(function(", ".join(buffer(name, (10**7,)) for name in "AB"), body))
+    assert touched_bytes(analysis.func, analysis.sizes) == 4 * elements
+
+
 def test_a_function_that_touches_all_of_its_parameters_is_charged_them_whole():
     for path in paths("check"):
         analysis = analysis_of(script := path.read_text(), **{"m": 10} if "dynamic" in path.name else {})
