@@ -22,6 +22,7 @@ from tunery_rules import RULES_VERSION
 from tunery_worker import calls, contention
 from tunery_worker.contention import Watch
 from tunery_worker.examiner import Examiner, Race
+from tunery_worker.finalists import Qualifier
 from tunery_worker.worker import Worker
 
 DOUBLE = script({"x": ("4096", F), "out": ("4096", F)}, ("4096", "S", "out[i] = x[i] + x[i]"))
@@ -150,6 +151,18 @@ def test_a_later_search_counts_the_earlier_trials_and_takes_its_gain_from_a_race
 def test_a_first_candidate_whose_trial_was_unlucky_still_wins(staged):
     job, races = staged(alone=[9.0, 2.0], beside=[1.0, 2.0])
     assert (job.leading_ms, races.winner, races.gain, races.duel) == (1.0, races.first, 1.0, None)
+
+
+def test_no_gain_is_over_a_first_candidate_that_then_fails_the_finals_checks(staged, monkeypatch):
+    qualify, asked = Qualifier.qualify, []
+
+    def only_the_leader(self, entries):
+        asked.append(entries)
+        return qualify(self, entries) if len(asked) == 1 else []
+
+    monkeypatch.setattr(Qualifier, "qualify", only_the_leader)
+    job, races = staged(alone=[9.0, 2.0], beside=[1.0, 2.0])
+    assert (job.leading_ms, races.first, races.gain, races.duel) == (2.0, None, None, None)
 
 
 def test_a_kernel_that_is_faster_despite_the_load_beats_one_with_a_quiet_timing(staged):

@@ -55,15 +55,12 @@ def run_final(ledger: Ledger, task: Task, examiner: Examiner) -> None:
     first = None if task.order.hints else _first_candidate(known_trials(ledger, task), leaders)
     met = None if emulated or not first else _duel(examiner, ranking.winner, first, finalists)
     # Its trial met a slow moment, so it gets the place in the final that it missed.
-    if (
-        first
-        and met
-        and wins_clearly(met.timings[1], met.timings[0])
-        and (late := qualifier.qualify([first]))
-    ):
-        own += late
-        finalists += late
-        ranking, met = ranked(), None
+    if first and met and wins_clearly(met.timings[1], met.timings[0]):
+        if late := qualifier.qualify([first]):
+            finalists += late
+            ranking = ranked()
+        # No gain is over a candidate that has just failed.
+        first, met = first if late else None, None
     winner, holder, latency = ranking.winner, ranking.holder, ranking.latency
     races = ranking.race and Races(
         heat=heat,
