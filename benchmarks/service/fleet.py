@@ -3,7 +3,9 @@
 import contextlib
 import multiprocessing
 import random
+import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,12 +14,14 @@ from unittest import mock
 from benchmarks.service.lookups import DEVICE, ORDER
 from tests.support import servers
 from tunery_core.queue import open_delivery
-from tunery_core.wire import Candidate, Json
+from tunery_core.wire import Candidate, Json, Plan
 from tunery_db import jobs
 from tunery_db.database import Database
 from tunery_db.records import Build, Outcome
+from tunery_db.views.activity import latest_jobs
 from tunery_rules import RULES_VERSION
 from tunery_worker import calls, worker
+from tunery_worker.examiner import Race
 
 WORKERS = 64
 PROCESSES = 8
@@ -32,6 +36,8 @@ _RANKED = [Candidate(hint={"rule": "r", "tile": n}, estimated_ms=1 + n / 100) fo
 class Simulated:
     """In place of the Examiner. Only a trial takes time, and only a trial counts as being busy."""
 
+    device = DEVICE
+
     def __init__(self, starts: list[float]) -> None:
         self._starts = starts
 
@@ -43,17 +49,20 @@ class Simulated:
     def computing(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def plan(self) -> list[Candidate]:
-        return _RANKED
+    def plan(self) -> Plan:
+        return Plan(candidates=_RANKED, not_applicable={}, groups=[])
 
     def schedule(self, hint: Json) -> tuple[calls.Kernel, None]:
         return calls.Kernel(script=str(hint), pass_config={}), None
 
     def cases(self) -> calls.Cases:
-        return calls.Cases(for_all=[], for_finalists=[])
+        return calls.Cases(for_all=[calls.Case(kind="random", sizes=())], for_finalists=[])
 
-    def race(self, kernels: Sequence[calls.Kernel], *_: object) -> list[list[float]]:
-        return [[1.0] for _ in kernels]
+    def check(self, *_: object) -> calls.Verdict:
+        return calls.Verdict(coverage=1)
+
+    def race(self, kernels: Sequence[calls.Kernel], rounds: int, *_: object) -> Race:
+        return Race([[1.0] * rounds for _ in kernels], contended=False)
 
     def artifacts(self, hint: Json) -> calls.Artifacts:
         return calls.Artifacts(outputs=[0], trace=None, packing=None)
@@ -82,6 +91,10 @@ def run() -> None:
             begin = time.time() + WARM_UP_SECONDS
             with multiprocessing.get_context("spawn").Pool(PROCESSES) as pool:
                 parts = pool.starmap(_work, [(url, redis, begin + SECONDS)] * PROCESSES, 1)
+            with contextlib.closing(Database(url)) as db:
+                ended = Counter(job.error or job.status for job in latest_jobs(db, None, None, JOBS))
+    # A worker whose jobs fail at once would look merely idle.
+    assert ended.keys() <= {"queued", "running", "succeeded"}, ended
     starts = [start - begin for part in parts for start in part]
     busy = sum(max(0, min(start + TRIAL_SECONDS, SECONDS) - max(start, 0)) for start in starts)
     print(f"  {WORKERS} workers were in a trial for {busy / WORKERS / SECONDS:.1%} of {SECONDS} s")
@@ -100,7 +113,8 @@ def _work(url: str, redis: str, until: float) -> list[float]:
 @contextlib.contextmanager
 def _without_children(starts: list[float]) -> Iterator[None]:
     def sandbox(*_: object) -> Any:
-        return mock.Mock(confinement=(), call=lambda *_: calls.Versions(versions={"llvm": "none"}))
+        versions = calls.Versions(versions={"llvm": "none"}, rules=[])
+        return mock.Mock(confinement=(), interrupted=threading.Event(), call=lambda *_: versions)
 
     with mock.patch.multiple(
         worker, Sandbox=sandbox, DeviceLock=mock.MagicMock(), Examiner=lambda *_: Simulated(starts)

@@ -153,7 +153,8 @@ def test_a_dump_of_the_first_format_loads_however_it_was_saved(destination, tmp_
     for entry in map(json.loads, lines_of(FORMAT_1)[1:-1]):
         if result := entry.get("result"):
             result |= {"coverage": 1 if result["verified_on"] else None, "why_unchecked": None}
-            result |= dict.fromkeys(["cleared", "set_aside"]) | {"checks_version": 1, "contended": False}
+            result |= dict.fromkeys(["cleared", "set_aside", "gain"])
+            result |= {"checks_version": 1, "contended": False}
         if entry["kind"] == "device":
             entry["device"] |= {"costs": None, "dot_product": False}
         assert any(entry.items() <= found.items() for found in again)
