@@ -43,18 +43,18 @@ _DELETED = "its workload has been deleted"
 def save(db: Database, request: ModelRequest, caller: Caller, id: str | None = None) -> ListedModel:
     """Without an `id` it is a new tuning. Only its sender can change one."""
     with db.write() as connection:
-        before = _row(connection, id, caller.projects) if id else None
+        before = _row(connection, id, caller.projects, sa.select(models)) if id else None
         if before and before.sender != caller.name:
             raise Denied(f"model {id} was sent by {before.sender}, and only they can change it")
         if before and request.project not in (None, before.project):
             raise BadInput(f"model {id} is in the project {before.project}")
         project = before.project if before else caller.project_for(request.project)
         used = set(connection.execute(_used_by(id)).scalars()) if id else set()
-        lock_each(connection, used | _workloads(_resolved(connection, request, project)))
+        lock_each(connection, used | _workloads(_resolved(connection, request, project, before)))
         _take_turn(connection, [project])
         # Again, since either may have changed or gone before the locks.
-        before = _row(connection, id, None) if id else None
-        kernels = _resolved(connection, request, project)
+        before = _row(connection, id, None, sa.select(models)) if id else None
+        kernels = _resolved(connection, request, project, before)
         row = _columns(request, kernels) | {"updated_at": Now()}
         if id:
             connection.execute(models.update().where(models.c.id == id).values(row))
@@ -131,10 +131,7 @@ def forget_kernel(connection: sa.Connection, key: str, projects: Projects) -> No
     for id in connection.execute(query.order_by(models.c.number)).scalars().all():
         row = _row(connection, id, None, sa.select(models))
         kernels = [
-            StoredKernel(name="deleted", calls=k.calls, point=k.point, problem=_DELETED)
-            if k.workload == key
-            else k
-            for k in map(StoredKernel.model_validate, row.kernels)
+            _deleted(k) if k.workload == key else k for k in map(StoredKernel.model_validate, row.kernels)
         ]
         if not _workloads(kernels):
             _erase(connection, row)
@@ -178,8 +175,16 @@ def _workloads(kernels: Sequence[StoredKernel]) -> set[str]:
     return {kernel.workload for kernel in kernels if kernel.workload}
 
 
-def _resolved(connection: sa.Connection, request: ModelRequest, project: str) -> list[StoredKernel]:
+def _deleted(kernel: KernelRequest) -> StoredKernel:
+    return StoredKernel(name="deleted", calls=kernel.calls, point=kernel.point, problem=_DELETED)
+
+
+def _resolved(
+    connection: sa.Connection, request: ModelRequest, project: str, before: Any
+) -> list[StoredKernel]:
     """The times are the database's, and never the sender's word."""
+    # Its sender goes on naming the jobs of a workload that was deleted meanwhile.
+    has_lost_one = before and any(kernel.get("problem") == _DELETED for kernel in before.kernels)
     of_jobs = sa.select(*jobs.c[_PLACE]).where(
         jobs.c.id.in_({k.job for k in request.kernels if k.job}), jobs.c.project == project
     )
@@ -198,6 +203,8 @@ def _resolved(connection: sa.Connection, request: ModelRequest, project: str) ->
         fields: dict[str, Any] = {}
         for kind, rows in found.items():
             if id := getattr(kernel, kind):
+                if id not in rows and has_lost_one:
+                    return _deleted(kernel)
                 if id not in rows or rows[id]["device"] != request.device:
                     raise BadInput(f"{kernel.name}: {project} has no {kind} {id} for {request.device}")
                 fields |= rows[id] | {"sizes": list(sizes_of(rows[id]["sizes"]))}

@@ -180,5 +180,7 @@ def test_a_dump_carries_models_and_a_deleted_kernel_leaves_no_name_in_one(db, br
     deletion.delete(db, tuned[0].workload, None, "root")
     left = browser.get(f"/v1/models/{id}").text + browser.page(f"/models/{id}")
     assert "faster" in left and not re.search(f"slower|{tuned[0].workload}|{tuned[0].id}", left)
+    ended = send(browser, model_of("classifier", (tuned[0], 1), (tuned[1], 6)), id).json()
+    assert ended["status"] == "succeeded" and "slower" not in browser.get(f"/v1/models/{id}").text
     deletion.delete(db, tuned[1].workload, None, "root")
     assert browser.get("/v1/models").json()["items"] == []
