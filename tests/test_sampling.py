@@ -70,6 +70,12 @@ def test_other_seeds_take_the_other_cases(run):
     assert taken >= {f"{name}[{n}]" for name in ("sweep", "property") for n in range(6)}
 
 
+def test_the_rest_of_a_long_sweep_is_shared_out_among_commits(run):
+    suite = '@pytest.mark.every(5, rest=2)\n@pytest.mark.parametrize("n", range(5))\ndef test_long(n): pass'
+    each = [passed(run(suite, "--rest", "--seed", str(seed))) for seed in range(4)]
+    assert {len(taken) for taken in each} == {2} and len(set().union(*each)) > 2
+
+
 def test_the_header_names_the_seed_that_replays_a_run(run):
     first = run(SUITE)
     seed = re.search(r"^sample: --seed (\d+)", first.stdout, re.MULTILINE)[1]

@@ -41,7 +41,9 @@ def seed_of(root: Path) -> int:
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "thorough: only with --thorough or --rest")
-    config.addinivalue_line("markers", "every(n): every n-th of its cases; the others are as if `thorough`")
+    config.addinivalue_line(
+        "markers", "every(n, rest=1): every n-th of its cases; with --rest, so many of the others"
+    )
     config.addinivalue_line("markers", "seeds(one_in=1): takes a `seed`, for one in so many of --cases")
     if hasattr(config, "workerinput"):
         config.option.seed = config.workerinput["seed"]
@@ -75,26 +77,29 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(first, first + math.ceil(cases / mark.kwargs.get("one_in", 1))))
 
 
-def _quick(config, items):
-    quick, sweeps = set(), defaultdict(list)
+def _taken(config, items):
+    """By a quick run, or with --rest by the run after it."""
+    rest, taken, sweeps = config.option.rest, set(), defaultdict(list)
     for item in items:
-        if item.get_closest_marker("thorough"):
-            continue
-        if mark := item.get_closest_marker("every"):
-            sweeps[item.nodeid.partition("[")[0], mark.args[0]].append(item)
+        if (is_slow := bool(item.get_closest_marker("thorough"))) or not (
+            mark := item.get_closest_marker("every")
+        ):
+            taken.update([item] * (is_slow == rest))
         else:
-            quick.add(item)
-    for (name, step), cases in sweeps.items():
-        quick.update(cases[rng_for(config, name).randrange(min(step, len(cases))) :: step])
-    return quick
+            sweeps[item.nodeid.partition("[")[0], mark.args[0], mark.kwargs.get("rest", 1)].append(item)
+    for (name, step, rest_step), cases in sweeps.items():
+        rng = rng_for(config, name)
+        quick = cases[rng.randrange(min(step, len(cases))) :: step]
+        others = [case for case in cases if case not in quick]
+        taken.update(others[rng.randrange(rest_step) :: rest_step] if rest else quick)
+    return taken
 
 
 # Before -k and -m, which then choose among the same cases as a whole run has.
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if not config.option.thorough:
-        quick = _quick(config, items)
-        taken = set(items) - quick if config.option.rest else quick
+        taken = _taken(config, items)
         config.hook.pytest_deselected(items=[item for item in items if item not in taken])
         items[:] = [item for item in items if item in taken]
 
