@@ -1,6 +1,7 @@
 """One sentence for the top of a page: what ran, where, on how much of the output, and what was timed."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from tunery_core.devices import EMULATED
 from tunery_core.tuned_models import Model, ModelCheck
@@ -58,6 +59,16 @@ def of_model(model: Model, point: int) -> str:
     else:
         each = f"{some} ran on {model.device}, {compared}, and were timed one by one"
     return f"{each}; {_of_whole(model.check)}."
+
+
+def standing_of(model: Model, point: int) -> Literal["device", "emulator"] | None:
+    """The check of a result that its sentence is coloured like. Only the whole model's makes it green."""
+    places = {kernel.verified_on for kernel in model.kernels if kernel.point == point and kernel.result}
+    if not places or None in places or (model.check and model.check.fault):
+        return None
+    return (
+        "device" if places == {"device"} and model.check and model.check.compared == "tuned" else "emulator"
+    )
 
 
 def _of_whole(check: ModelCheck | None) -> str:

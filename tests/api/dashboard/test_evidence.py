@@ -57,7 +57,7 @@ def test_a_winner_whose_trial_was_slow_leads_by_its_final_and_its_gain_is_from_t
     assert "side by side 1.44 ms 1.50 ms 1.04" in part(page, "compare")
     # These two never ran side by side, so no ratio is given.
     assert "\N{MULTIPLICATION SIGN} A" not in part(browser.page(f"/workloads/{job.workload}?b=3"), "compare")
-    assert "In the final, the first candidate took 1.50 ms" in words(page)
+    assert "Side by side, the first candidate took 1.50 ms" in words(page)
     assert "Trial #99 is not among" in browser.page(f"/workloads/{job.workload}?b=99")
     assert browser.get(f"/v1/jobs/{job.id}/races").json()["final"]["entrants"][0]["ms"] == 1.44
 
@@ -114,8 +114,10 @@ def test_one_sentence_says_what_was_checked_and_a_plan_never_looks_checked(db, b
             assert sentence in part(page := browser.page(path), "checked"), path
             assert ("only compiled" in page) == (job is plan)
             assert job is not plan or not re.search(r'badge good">ok|"passed"', html.unescape(page))
-    model = models.save(db, model_of("net", (plan, 1)), LOCAL)
-    assert part(browser.page(f"/models/{model.id}"), "checked").startswith("No kernel has a checked result")
+    for job, look in ((timed, "good"), (whole, "warn"), (plan, "unchecked")):
+        model = models.save(db, model_of("net", (job, 1)), LOCAL)
+        assert f'id="checked" class="notice {look}"' in (page := browser.page(f"/models/{model.id}"))
+    assert part(page, "checked").startswith("No kernel has a checked result")
     for path in ("/", "/jobs", "/results?kind=emulated"):
         looks = re.findall(r'badge phrase (\w+)">([^,]*)', browser.page(path))
         assert looks == [("unchecked", "unchecked plan"), ("warn", "checked in the emulator")], path

@@ -8,7 +8,7 @@ import pytest
 from tests.support import orders
 from tests.support.orders import DEVICE
 from tests.support.pages import one_database, part, words
-from tests.support.samples import workload
+from tests.support.samples import sample, workload
 from tests.support.stocked import VERSIONS, matmul, model_of, stock
 from tunery_core.devices import cpu_device
 from tunery_db import fleet, jobs, models
@@ -78,6 +78,9 @@ def test_what_a_retune_changed_and_what_is_stale_and_retuning_that(db, browser):
     assert [(job.device, job.priority) for job in jobs.list_jobs(db, 9, None, status=["queued"]).items] == [
         (NEW.name, -50)
     ]
+    for size in (16, 2):
+        stock(db, workload(sample("matmul_f16_dynamic"), m=size), [1.0], sizes=(size,))
+    assert re.findall(r"m=(\d+)", words(browser.page("/stale"))) == ["2", "16"]
 
 
 @one_database

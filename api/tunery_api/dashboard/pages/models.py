@@ -67,6 +67,7 @@ def show(visit: Visit, id: str) -> Response:
         model=model,
         point=point,
         checked=checks.of_model(model, point),
+        verified_on=checks.standing_of(model, point),
         lines=[line for line in lines if line.kernel.result or not line.kernel.problem],
         untuned=[line for line in lines if line.kernel.problem and not line.kernel.result],
         total=sum(line.kernel.calls * line.ms for line in lines),

@@ -56,7 +56,10 @@ def stale(visit: Visit) -> Response:
     )
     device = options.device or next(iter(devices), None)
     found = visit.service.stale(_request(visit, device, options.cursor), visit.user) if device else None
-    return visit.render("stale.html", devices=devices, device=device, cursor=options.cursor, found=found)
+    rows = sorted(found.items if found else (), key=lambda one: (one.name, [*one.shape.values()]))
+    return visit.render(
+        "stale.html", devices=devices, device=device, cursor=options.cursor, found=found, rows=rows
+    )
 
 
 def retune(visit: Visit) -> Response:
