@@ -9,7 +9,7 @@ from tunery_core import limits
 from tunery_core.devices import Device
 from tunery_core.errors import BadInput, NotFound
 from tunery_core.upkeep import Withdrawal
-from tunery_db import audit
+from tunery_db import audit, models
 from tunery_db.database import Database, Now
 from tunery_db.jobs import submit
 from tunery_db.ledger import order_of
@@ -82,7 +82,7 @@ def _search_again(connection: sa.Connection, result: Any, by: Caller) -> Order:
 
 
 def prune(db: Database, older_than_days: float, by: Caller = LOCAL) -> int:
-    """Of each job that is so old, its winner, fastest few and wrong ones stay. Returns how many went."""
+    """Of each job so old, its winner, first, fastest few and wrong ones stay. Returns how many went."""
     before, theirs = Now() - older_than_days * 86400, where_given(jobs, project=by.projects)
     old = jobs.c.ended_at < before, jobs.c.pruned.is_(None), ~jobs.c.cached, *theirs
     with db.write() as connection:
@@ -93,6 +93,7 @@ def prune(db: Database, older_than_days: float, by: Caller = LOCAL) -> int:
         free = sa.select(libraries.c.digest).where(*built, *where_given(libraries, project=by.projects))
         free = free.with_for_update(skip_locked=True).correlate(None)
         connection.execute(libraries.delete().where(libraries.c.digest.in_(free)))
+    models.prune(db, before, by.projects)
     query = sa.select(jobs.c.id, jobs.c.number, results.c.hint).outerjoin(
         results, results.c.id == jobs.c.result
     )
@@ -108,7 +109,10 @@ def prune(db: Database, older_than_days: float, by: Caller = LOCAL) -> int:
                 fastest = passed.order_by(trials.c.latency_ms, trials.c.estimated_ms.nulls_last()).limit(
                     _KEPT
                 )
+                # A later search takes its gain over the first.
+                first = passed.order_by(trials.c.id + 0).limit(1)
                 losing = (
+                    trials.c.id.not_in(first.correlate(None)),
                     trials.c.id.not_in(fastest.correlate(None)),
                     trials.c.hint_key != digest(winner),
                     trials.c.status != "wrong_result",

@@ -123,6 +123,20 @@ def delete(db: Database, id: str, caller: Caller) -> ListedModel:
     return listed(row)
 
 
+def prune(db: Database, before: Any, projects: Projects) -> None:
+    """The old records that no history shows, such as each start of a PyTorch program leaves."""
+    old = models.c.is_repeat, ~models.c.latest, models.c.updated_at < before
+    with db.read() as connection:
+        theirs = sa.select(models.c.project).where(*old, *where_given(models, project=projects))
+        found = connection.execute(theirs.distinct()).scalars().all()
+    for project in found:
+        going = sa.select(models.c.id).where(*old, models.c.project == project).correlate(None)
+        with db.write() as connection:
+            _take_turn(connection, [project])
+            connection.execute(uses.delete().where(uses.c.model.in_(going)))
+            connection.execute(models.delete().where(models.c.id.in_(going)))
+
+
 def forget_kernel(connection: sa.Connection, key: str, projects: Projects) -> None:
     """For a workload that is being deleted. A model goes with the last of its kernels."""
     using = models.c.id.in_(sa.select(uses.c.model).where(uses.c.workload == key))

@@ -132,7 +132,7 @@ summaries = Table(
     ForeignKeyConstraint(bests.primary_key.columns.keys(), list(bests.primary_key), ondelete="CASCADE"),
     Index("ix_summaries_result", "result"),
     Index("ix_summaries_project", "project", "timed", "created_at", "result"),
-    Index("ix_summaries_words", "indexed_words", "timed", "project", "result"),
+    Index("ix_summaries_words", "timed", "indexed_words", "project", "result"),
     Index("ix_summaries_rank", "timed", "rank"),
     *(Index(f"ix_summaries_{name}", "timed", name, "rank") for name in ("operator", "dtypes", "device")),
     *(

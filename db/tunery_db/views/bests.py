@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -64,8 +63,6 @@ class Selection:
 
 
 Position = tuple[str | float, ...]
-# For each kind, timed or not: the results that may match, or None where they are many.
-_Candidates = dict[bool, Sequence[str] | None]
 
 # The start of a workload's key or of a result's id. Without the mark it may also be part of a name.
 _KEY = re.compile(r"#([0-9a-f]+)|([0-9a-f]{6,})")
@@ -75,41 +72,9 @@ _SUMMARIES = sa.select(*(summaries.c[field.name] for field in fields(Summary)))
 
 def select(db: Database, selection: Selection, limit: int, after: Position | None = None) -> list[Summary]:
     """`after` is the position of the row before the first."""
-    return _among(db, selection, _candidates(db, selection, [selection.timed]), limit, after)
-
-
-def search(
-    db: Database, selection: Selection, limit: int, after: Position | None
-) -> tuple[list[Summary], bool]:
-    """As `select`, and whether its words also find something of the other kind. No device has both."""
-    if not selection.words or selection.device:
-        return select(db, selection, limit, after), False
-    candidates, other = (
-        _candidates(db, selection, [True, False]),
-        replace(selection, timed=not selection.timed),
-    )
-    elsewhere = _among(db, replace(other, sort="created_at"), candidates, 1, None)
-    return _among(db, selection, candidates, limit, after), bool(elsewhere)
-
-
-def of_workload(db: Database, workload: str, projects: Projects) -> list[Summary]:
-    return _summaries(
-        db, _SUMMARIES.where(summaries.c.workload == workload, *where_given(summaries, project=projects))
-    )
-
-
-def distinct(db: Database, name: str, timed: bool, projects: Projects) -> list[str]:
-    own = summaries.c.timed == timed, *where_given(summaries, project=projects)
-    with db.read() as connection:
-        return values_of(connection, summaries.c[name], *own)
-
-
-def _among(
-    db: Database, selection: Selection, candidates: _Candidates, limit: int, after: Position | None
-) -> list[Summary]:
     of_kind: sa.ColumnElement[bool] = summaries.c.timed == selection.timed
     conditions = [of_kind, *where_given(summaries, project=selection.projects)]
-    if (few := candidates[selection.timed]) is not None:
+    if (few := _candidates(db, selection)) is not None:
         if not few:
             return []
         # As an expression, so that no index in the list's order is taken instead.
@@ -124,6 +89,24 @@ def _among(
     return _summaries(db, query.limit(limit))
 
 
+def finds_the_other_kind(db: Database, selection: Selection) -> bool:
+    """With its words. No device has results of both kinds."""
+    other = replace(selection, timed=not selection.timed, sort="created_at")
+    return bool(selection.words and not selection.device and select(db, other, 1))
+
+
+def of_workload(db: Database, workload: str, projects: Projects) -> list[Summary]:
+    return _summaries(
+        db, _SUMMARIES.where(summaries.c.workload == workload, *where_given(summaries, project=projects))
+    )
+
+
+def distinct(db: Database, name: str, timed: bool, projects: Projects) -> list[str]:
+    own = summaries.c.timed == timed, *where_given(summaries, project=projects)
+    with db.read() as connection:
+        return values_of(connection, summaries.c[name], *own)
+
+
 def _filters(db: Database, selection: Selection) -> list[sa.ColumnElement[bool]]:
     columns = summaries.c
     exact = {"device": selection.device, "operator": selection.operator}
@@ -136,46 +119,31 @@ def _filters(db: Database, selection: Selection) -> list[sa.ColumnElement[bool]]
     return conditions
 
 
-def _candidates(db: Database, selection: Selection, kinds: Sequence[bool]) -> _Candidates:
-    """Walking the list in order finds what is common at once, but reads every row for what is rare.
+def _candidates(db: Database, selection: Selection) -> Sequence[str] | None:
+    """The results that may match, if they are few.
 
-    So a narrow index is read first. `words` holds the filters' values too.
+    Walking the list in order finds what is common at once, but reads every row for what is rare. So a
+    narrow index is read first. `words` holds the filters' values too.
     """
-    columns, projects = summaries.c, selection.projects
-    keys = [key[1] or key[2] for word in selection.words if (key := _KEY.fullmatch(word))]
+    columns, projects, of_kind = summaries.c, selection.projects, summaries.c.timed == selection.timed
+
+    def found(*conditions: sa.ColumnElement[bool]) -> Sequence[str]:
+        with db.read() as connection:
+            return (
+                connection.execute(sa.select(columns.result).where(*conditions).limit(_FEW)).scalars().all()
+            )
+
+    if projects is not None and len(own := found(of_kind, *where_given(summaries, project=projects))) < _FEW:
+        return own
     texts = [*selection.words, *filter(None, [selection.device, selection.operator, selection.dtype])]
-    if projects is not None:
-        own = _found(db, _FEW, columns.timed.in_(kinds), *where_given(summaries, project=projects))
-        if len(own) < _FEW:
-            return {kind: [row.result for row in own if row.timed == kind] for kind in kinds}
-    if not texts:
-        return dict.fromkeys(kinds)
-    ways = [_keyed(key) for key in keys]
-    if not any(word.startswith("#") and _KEY.fullmatch(word) for word in selection.words):
+    keys = [key for word in selection.words if (key := _KEY.fullmatch(word))]
+    few = [result for key in keys for result in found(_keyed(key[1] or key[2]))]
+    if texts and not any(key[1] for key in keys):
         in_text = sa.and_(*(holds(db, columns.indexed_words, word) for word in texts))
-        ways.append(in_text | (columns.indexed_words == ""))
-    # As expressions, so that their own indexes are not taken.
-    theirs = [] if projects is None else [(columns.project + "").in_(sorted(projects))]
-
-    def of(kinds: Sequence[bool], most: int) -> list[Any]:
-        one = [sa.case((columns.timed == kinds[0], True), else_=False)] * (len(kinds) == 1)
-        return [row for way in ways for row in _found(db, most, way, *theirs, *one)]
-
-    sample, found = of(kinds, _FEW * len(kinds)), _Candidates()
-    for kind in kinds:
-        rows = [row for row in sample if row.timed == kind]
-        if len(sample) >= _FEW * len(kinds):
-            # The index is in the order of devices, so one kind may have crowded out the other.
-            rows = rows if len(rows) >= _FEW else of([kind], _FEW)
-        found[kind] = None if len(rows) >= _FEW else [row.result for row in rows]
-    return found
-
-
-def _found(db: Database, most: int, *conditions: sa.ColumnElement[bool]) -> Sequence[Any]:
-    with db.read() as connection:
-        return connection.execute(
-            sa.select(*summaries.c["result", "timed"]).where(*conditions).limit(most)
-        ).all()
+        # As an expression, so that its own index is not taken.
+        theirs = [] if projects is None else [(columns.project + "").in_(sorted(projects))]
+        few += found(of_kind, in_text | (columns.indexed_words == ""), *theirs)
+    return few if texts and len(few) < _FEW else None
 
 
 def _keyed(start: str) -> sa.ColumnElement[bool]:

@@ -148,7 +148,11 @@ def test_devices_stand_side_by_side_and_the_history_has_what_was_new(db, browser
     assert "nothing was timed" in (said := part(browser.page(f"/models/{emulated}"), "checked"))
     assert "has not run with these kernels" in said
     browser.delete(f"/v1/models/{last}")
+    care.prune(db, 0)
     assert browser.get(f"/v1/models/{repeat}").json()["latest"]
+    again = classifier(browser, tuned, trials=0)
+    care.prune(db, 0)
+    assert [one["id"] for one in browser.get("/v1/models").json()["items"]] == [again, emulated, first]
 
 
 @the_stricter_database

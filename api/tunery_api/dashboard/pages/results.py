@@ -55,7 +55,7 @@ class Options(Input):
 def show(visit: Visit) -> Response:
     options, complete = visit.options(Options), visit.summarizer.catch_up()
     selection = options.selection(visit.projects)
-    rows, elsewhere = bests.search(visit.db, selection, _ROWS + 1, _position(options, selection))
+    rows = bests.select(visit.db, selection, _ROWS + 1, _position(options, selection))
     last = rows[_ROWS - 1] if len(rows) > _ROWS else None
     choices = {
         name: bests.distinct(visit.db, name, selection.timed, selection.projects)
@@ -68,7 +68,7 @@ def show(visit: Visit) -> Response:
         options=options,
         rows=rows[:_ROWS],
         following=last and json.dumps(selection.position_of(last)),
-        elsewhere=elsewhere,
+        elsewhere=bests.finds_the_other_kind(visit.db, selection),
         models=list(tuned_models.latest(visit.db, selection.projects, selection.words, _MODELS).values())
         if selection.words
         else [],

@@ -88,7 +88,7 @@ def _renew_summaries() -> None:
             batch.add_column(column)
     _index(
         "summaries",
-        words=["indexed_words", "timed", "project", "result"],
+        words=["timed", "indexed_words", "project", "result"],
         rank=["timed", "rank"],
         **{name: ["timed", name, "rank"] for name in ("operator", "dtypes", "device")},
     )
