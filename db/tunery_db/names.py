@@ -12,6 +12,9 @@ from tunery_db.paging import page, values_of, where_given
 from tunery_db.records import Projects
 from tunery_db.tables import bests, names, workloads
 
+# Made once, since every page asks.
+_PROJECTS = values_of(names.c.project)
+
 
 def is_seen(workload: Any, projects: Projects) -> sa.ColumnElement[bool]:
     """Has one of the projects sent the workload with this key?"""
@@ -60,7 +63,7 @@ def add_name(
 def all_projects(db: Database) -> list[str]:
     """Those that have sent anything."""
     with db.read() as connection:
-        return values_of(connection, names.c.project)
+        return list(connection.execute(_PROJECTS).scalars())
 
 
 def names_of(connection: sa.Connection, keys: Collection[str], projects: Projects) -> list[Any]:

@@ -49,10 +49,10 @@ def where_given(
     return [*recent, *(table.c[column].in_(sorted(own)) for column, own in values.items() if own is not None)]
 
 
-def values_of(connection: sa.Connection, column: sa.Column[str], *which: sa.ColumnElement[bool]) -> list[str]:
+def values_of(column: sa.Column[str], *which: sa.ColumnElement[bool]) -> sa.Select[Any]:
     """In order. It hops through an index, where DISTINCT would read all of it."""
     least = sa.select(column).where(*which).order_by(column).limit(1)
     found = sa.select(least.where(column > "").scalar_subquery().label("value")).cte(recursive=True)
     following = least.where(column > found.c.value).correlate(found).scalar_subquery()
     found = found.union_all(sa.select(following).where(found.c.value.is_not(None)))
-    return [value for value in connection.execute(sa.select(found.c.value)).scalars() if value]
+    return sa.select(found.c.value).where(found.c.value.is_not(None))

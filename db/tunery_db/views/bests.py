@@ -104,7 +104,7 @@ def of_workload(db: Database, workload: str, projects: Projects) -> list[Summary
 def distinct(db: Database, name: str, timed: bool, projects: Projects) -> list[str]:
     own = summaries.c.timed == timed, *where_given(summaries, project=projects)
     with db.read() as connection:
-        return values_of(connection, summaries.c[name], *own)
+        return list(connection.execute(values_of(summaries.c[name], *own)).scalars())
 
 
 def _filters(db: Database, selection: Selection) -> list[sa.ColumnElement[bool]]:
