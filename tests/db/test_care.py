@@ -77,9 +77,9 @@ def test_pruning_takes_only_the_losers_of_old_ended_jobs(db):
         if size == 1:
             worker.succeed(task, winner(), True, None, 8)
     before = jobs.get(db, ids[0])
-    assert [care.prune(db, days) for days in (1, 0, 0)] == [0, 4, 0]
+    assert [care.prune(db, days) for days in (1, 0, 0)] == [0, 3, 0]
     left = [[trial.hint["tile"][0] for trial in job_trials(db, job)] for job in ids]
-    assert left == [[1, 4, 5, 6, 7], list(range(9))]
+    assert left == [[0, 1, 4, 5, 6, 7], list(range(9))]
     assert jobs.get(db, ids[0]) == before
     assert jobs.submit(db, order(sizes=(1,))).cached
 

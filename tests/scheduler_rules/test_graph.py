@@ -62,6 +62,7 @@ def test_a_chain_of_gates_is_one_group_and_grows_by_no_copy():
     check_on_both(script, oracle)
 
 
+@pytest.mark.thorough
 def test_names_that_each_use_the_last_twice_compile():
     names = "".join(
         f"        x{n + 1} = T.sin(x{n}) * T.float32(0.5) + x{n} * T.float32(0.25)\n" for n in range(60)

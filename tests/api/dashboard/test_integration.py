@@ -50,7 +50,7 @@ def tune(tmp_path_factory):
         def tuned(script, **options):
             id = http.post("/v1/jobs", json={"script": script, **options}).raise_for_status().json()["id"]
             job = http.get(f"/v1/jobs/{id}?wait=250").json()
-            assert job["status"] == "succeeded", job
+            assert job["status"] == "succeeded", job["error"]
             link = re.search(r'href="(/workloads/[^"]*)"', http.get(f"/jobs/{id}").text)[1]
             return job["best"], http.get(html.unescape(link)).raise_for_status().text
 
@@ -80,9 +80,12 @@ def test_a_gpus_timed_result_stands_on_its_cards_roofline(tune):
 
 @pytest.mark.thorough
 def test_a_result_that_packs_says_so_and_its_program_runs(tune):
+    script = sample("gemv_int4").replace(
+        '{"tirx.noalias": True', '{"layout_free_buffers": [1], "tirx.noalias": True'
+    )
     lanes = CPU.vector_bytes // 4
     hint = {"rule": "cpu_quantized", "block": [1, 8 * lanes], "step": [1, 2 * lanes], "vectorize": lanes}
-    best, page = tune(sample("gemv_int4"), target="cpu", hints=[hint | {"weight_transform": 1}], pack=True)
+    best, page = tune(script, target="cpu", hints=[hint | {"weight_transform": 1}], pack=True)
     assert best["packing"] and "It packs parameter 1" in page and ">packed<" in page
     program, names = run_program(page)
     assert "pack=True" in program and names["result"].id == best["id"] and names["arguments"][-1].all()

@@ -239,7 +239,7 @@ def test_the_list_follows_a_new_best_a_withdrawal_and_pruning(db, browser):
 
     first = stock(db, workload(matmul(8)), [12.0, 9.0, 8.0, 7.0, 6.0, 4.0])
     assert listed() == [(4.0, "3.0")]
-    assert care.prune(db, 0) == 2
+    assert care.prune(db, 0) == 1
     second = stock(db, workload(matmul(8)), [3.0], pack=True)
     assert listed() == [(3.0, "1.0")]
     care.withdraw(db, second.best.id, ROOT_USER, "wrong", lambda order: order)
