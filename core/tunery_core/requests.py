@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tunery_core import limits
+from tunery_core.devices import EMULATED
 from tunery_core.errors import BadInput
 from tunery_core.script.functions import Function
-from tunery_core.wire import JobRequest
+from tunery_core.wire import JobRequest, Json
 
 Size = TypeVar("Size")
 
@@ -43,3 +44,8 @@ def _sizes(name: str, given: Any) -> list[Any]:
     if not sizes:
         raise BadInput(f"shape: {name} has no size")
     return [size for position, size in enumerate(sizes) if size not in sizes[:position]]
+
+
+def asking_for(device: str) -> Json:
+    """The fields of a request that mean the device of this name."""
+    return {"target": device.removesuffix(EMULATED), "emulate": device.endswith(EMULATED)}

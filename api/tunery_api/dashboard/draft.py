@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from tunery_api.forms import Part
 from tunery_core import limits
-from tunery_core.devices import EMULATED
 from tunery_core.errors import BadInput
-from tunery_core.requests import job_requests, shapes_for
+from tunery_core.requests import asking_for, job_requests, shapes_for
 from tunery_core.script.functions import check_file_size, functions_of
 from tunery_core.script.source import text_of
 from tunery_core.shapes import parse_shape
@@ -53,10 +52,9 @@ class Draft:
             raise BadInput("the box is empty; paste a script, or choose a file")
         given = {name: text.strip() for name, text in self.options.items() if text.strip()}
         device, shape = given.pop("device", "auto"), parse_shape(filter(None, [given.pop("shape", "")]))
-        where = {"target": device.removesuffix(EMULATED), "emulate": device.endswith(EMULATED)}
         functions, found = functions_of(self.script), list[JobRequest]()
         for function, sizes in zip(functions, shapes_for(functions, shape), strict=True):
-            found += job_requests(function.script, sizes, **given, **where)
+            found += job_requests(function.script, sizes, **given, **asking_for(device))
             if len(found) > limits.LOOKUP_SCRIPTS:
                 raise BadInput(f"its functions and sizes make more than {limits.LOOKUP_SCRIPTS} jobs")
         return found

@@ -2,7 +2,7 @@
 
 from tunery_api.calls import Parameter, Profile
 from tunery_api.dashboard.spelling import Written
-from tunery_core.devices import EMULATED
+from tunery_core.requests import asking_for
 from tunery_core.wire import Result
 from tunery_db.records import Slot
 
@@ -14,9 +14,7 @@ _FROM_ML_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 def snippet(
     written: Written, slot: Slot, best: Result, profile: Profile | None, server: str, token: bool
 ) -> str:
-    options: dict[str, object] = {"target": slot.device.removesuffix(EMULATED)}
-    options["shape"] = written.shape
-    options |= {"emulate": slot.device.endswith(EMULATED), "pack": slot.pack}
+    options = asking_for(slot.device) | {"shape": written.shape, "pack": slot.pack}
     keywords = ", ".join(f"{name}={value!r}" for name, value in options.items() if value)
     parameters = profile.parameters if profile and best.verified_on else []
     narrow = any(parameter.dtype in _FROM_ML_DTYPES for parameter in parameters)

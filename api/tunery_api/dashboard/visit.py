@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ from tunery_api.dashboard.summarizer import Summarizer
 from tunery_api.forms import Part
 from tunery_api.guard import Gate, may
 from tunery_api.service import Service
-from tunery_core.errors import Unavailable
+from tunery_core.errors import NotFound, Unavailable
 from tunery_core.wire import Input, Role
 from tunery_db import names, tokens
 from tunery_db.database import Database
@@ -28,6 +29,7 @@ PROJECT_COOKIE = "tunery_project"
 # A browser takes `//` and `/\` for the start of another host.
 _OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")
 
+Found = TypeVar("Found")
 Options = TypeVar("Options", bound=Input)
 
 
@@ -95,12 +97,14 @@ class Visit:
     def server(self) -> str:
         return f"{'https' if self.is_https else 'http'}://{self.request.headers.get('host', 'localhost')}"
 
-    def having(self, workload: str) -> Projects:
-        """The chosen ones, unless only others have the workload."""
-        if self.projects == self.reach:
-            return self.reach
-        with self.db.read() as connection:
-            return self.projects if names.names_of(connection, [workload], self.projects) else self.reach
+    def preferring_chosen(self, find: Callable[[Projects], Found]) -> Found:
+        """A colleague's link may name a workload, a shape or a device that the chosen project lacks."""
+        try:
+            return find(self.projects)
+        except NotFound:
+            if self.projects == self.reach:
+                raise
+            return find(self.reach)
 
     def may(self, role: Role) -> bool:
         return self.caller is not None and may(self.caller, role)

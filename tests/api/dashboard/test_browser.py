@@ -271,6 +271,7 @@ def test_each_control_of_a_workload_keeps_what_the_others_have_chosen(page, site
 
 def test_the_form_keeps_its_script_through_a_dead_server_an_upload_and_a_sign_out(page, site):
     page.expects_failures = True
+    page.clock.install()
     sign_in(page, token := site.token(), "/submit")
     box, alert, tune = (
         page.get_by_label("Script", exact=True),
@@ -278,6 +279,13 @@ def test_the_form_keeps_its_script_through_a_dead_server_an_upload_and_a_sign_ou
         page.locator("button.primary"),
     )
     box.fill("# typed")
+    held = []
+    page.route("**/submit", lambda route: held.append(route), times=1)
+    tune.click()
+    wait_until(lambda: page.clock.run_for(5000) or held)
+    expect(alert).to_contain_text("has not answered yet")
+    held[0].fulfill(status=504)
+    expect(alert).to_contain_text("504")
     for answer, cause in (
         (lambda route: route.abort(), "doesn't answer"),
         (lambda route: route.fulfill(status=502), "502"),

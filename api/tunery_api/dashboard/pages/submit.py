@@ -51,10 +51,10 @@ class Options(Input):
 def show(visit: Visit) -> Response:
     options = visit.options(Options)
     script, given = _EXAMPLE * options.example, options.model_dump(include=set(OPTIONS))
-    if options.workload:
-        projects = visit.having(options.workload)
-        stored = get_workload(visit.db, options.workload, projects)
-        written = as_written(visit, stored, sizes_of(options.sizes), projects)
+    if key := options.workload:
+        written = visit.preferring_chosen(
+            lambda own: as_written(visit, get_workload(visit.db, key, own), sizes_of(options.sizes), own)
+        )
         script, given["shape"] = written.script, " ".join(f"{n}={size}" for n, size in written.shape.items())
     chosen = visit.projects or ()
     given["project"] = min(chosen) if len(chosen) == 1 else visit.user.default_project or ""

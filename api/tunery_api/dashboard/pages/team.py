@@ -8,6 +8,7 @@ from starlette.responses import RedirectResponse, Response
 
 from tunery_api.dashboard.visit import PROJECT_COOKIE, Visit
 from tunery_core.devices import EMULATED
+from tunery_core.requests import asking_for
 from tunery_core.upkeep import AuditAction, StaleRequest
 from tunery_core.wire import Input
 from tunery_db import fleet
@@ -78,7 +79,6 @@ def audit(visit: Visit) -> Response:
 
 
 def _request(visit: Visit, device: str, cursor: str | None) -> StaleRequest:
-    where = {"target": device.removesuffix(EMULATED), "emulate": device.endswith(EMULATED)}
     return StaleRequest.checked(
-        {**where, "project": listed(visit.projects), "limit": _ROWS, "cursor": cursor}
+        {**asking_for(device), "project": listed(visit.projects), "limit": _ROWS, "cursor": cursor}
     )

@@ -42,14 +42,7 @@ class Options(TrialOptions):
 
 
 def show(visit: Visit, key: str) -> Response:
-    options, projects = visit.options(Options), visit.having(key)
-    try:
-        return _show(visit, key, options, projects)
-    except NotFound:
-        # A colleague's link may name a shape or a device that the chosen project lacks.
-        if projects == visit.reach:
-            raise
-        return _show(visit, key, options, visit.reach)
+    return visit.preferring_chosen(lambda projects: _show(visit, key, visit.options(Options), projects))
 
 
 def _show(visit: Visit, key: str, options: Options, projects: Projects) -> Response:
