@@ -10,5 +10,5 @@ resources:
   - network-policy.yaml
 # No images are published. Build them from deploy/Dockerfile, and name your registry here.
 images:
-  - {name: tunery-api, newName: registry.example/tunery-api, newTag: 0.1.0}
-  - {name: tunery-worker, newName: registry.example/tunery-worker, newTag: 0.1.0}
+  - {name: tunery-api, newName: registry.example/tunery-api, newTag: 0.2.0}
+  - {name: tunery-worker, newName: registry.example/tunery-worker, newTag: 0.2.0}
