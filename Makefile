@@ -4,7 +4,7 @@ NEWEST := .venv/newest
 GENERATOR := .venv/generator
 PYTEST := pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test test-rest test-all test-newest lint torch bytecode bench bench-libraries bench-service gpu-bundle gpu-rehearsal lock programs
+.PHONY: install demo docs test test-rest test-all test-newest lint torch bytecode bench bench-libraries bench-service gpu-bundle gpu-rehearsal lock programs
 
 install: .venv/installed
 
@@ -22,6 +22,10 @@ torch: install
 
 demo: install
 	$(BIN)/python examples/demo.py
+
+docs: torch
+	$(BIN)/python -m docs.tools.generate
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 programs: $(GENERATOR)/bin/openapi-python-client
 	@missing=$$(for name in redis-server chromium curl g++ git openssl pgbouncer; do PATH=$$PATH:/usr/sbin command -v $$name >/dev/null || echo $$name; done; \

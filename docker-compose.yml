@@ -1,4 +1,4 @@
-# A team's server on one machine. It needs a .env with three secrets: see docs/deploy.md.
+# A team's server on one machine. It needs a .env with three secrets: see docs/how-to/deploy.md.
 
 x-settings: &settings
   TUNERY_DATABASE_URL: postgresql://tunery:${POSTGRES_PASSWORD:?run deploy/make-env first}@postgres:5432/tunery

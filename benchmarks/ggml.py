@@ -1,6 +1,7 @@
 """llama.cpp's `Q4_0` product, from its shared libraries. It rounds the activations to 8 bits itself.
 
-micromamba create -p llama -c conda-forge 'llama.cpp=*=cpu*'; the folder is then llama/lib
+Compile them for this CPU, as `pip install llama-cpp-python` does. conda-forge's build has no AVX, and is many
+times slower.
 """
 
 import ctypes

@@ -5,6 +5,9 @@
 A recording is a CSV file with a row for each configuration: any columns, and its time in `time_ms` or else
 in the last one. A row without a time is a configuration that failed, and one that is repeated takes its
 median. Of several recordings, each is also searched with a head start from each other one.
+
+It is UTF-8, plain or `.gz`, with commas, semicolons or tabs. Every other column is a parameter, so remove any
+that follows from the time. A shuffle by the seed stands in for the policy's ranking.
 """
 
 import argparse

@@ -1,6 +1,6 @@
-"""Retakes the pictures in docs/images from a database of real results.
+"""Retakes the pictures in docs/images from the database that following the three tutorials leaves.
 
-python -m benchmarks.screenshots HOME [--workload NAME] [--model NAME]
+python -m benchmarks.screenshots HOME
 """
 
 import argparse
@@ -8,7 +8,6 @@ import contextlib
 import shutil
 import tempfile
 from pathlib import Path
-from urllib.parse import quote
 
 from playwright.sync_api import sync_playwright
 
@@ -21,8 +20,6 @@ WIDTH = 1280
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("home", type=Path, help="a TUNERY_HOME that has no tokens; it is left as it is")
-    parser.add_argument("--workload", default="", help="words to search for; the most GFLOP/s of those")
-    parser.add_argument("--model", default="", help="words to search for; the latest of those")
     arguments = parser.parse_args()
     if not (arguments.home / "tunery.db").is_file():
         parser.error(f"{arguments.home} has no tunery.db")
@@ -39,11 +36,12 @@ def main() -> None:
         page.get_by_text("still being listed").wait_for(state="hidden", timeout=300_000)
         IMAGES.mkdir(exist_ok=True)
         _picture(page, "results", "main", 640)
-        page.goto(f"{url}/results?sort=gflops&q={quote(arguments.workload)}")
-        page.locator("#found a.name").first.click()
-        page.locator("canvas").first.wait_for()
-        _picture(page, "workload", "#why", 1100)
-        page.goto(f"{url}/models?q={quote(arguments.model)}")
+        for picture, function in (("workload", "dense"), ("plugin", "smooth")):
+            page.goto(f"{url}/results?q={function}")
+            page.locator("#found a.name").first.click()
+            page.locator("canvas").first.wait_for()
+            _picture(page, picture, "#why", 1100)
+        page.goto(f"{url}/models?q=Encoder")
         page.locator("#live a.name").first.click()
         _picture(page, "model", "#history", 960)
 

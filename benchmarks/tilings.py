@@ -4,6 +4,8 @@
 
 The folder holds gemm_tiles_a100.csv.gz and gemm_tiles_h100.csv.gz, made from AlnisM/autoheuristic-datasets:
 Triton's kernels, timed for PyTorch's AutoHeuristic. Each half of the shapes is judged by a fit to the other.
+
+Each is matched to the Tunery hint most like it, so they say nothing of Tunery's own speed.
 """
 
 import argparse

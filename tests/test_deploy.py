@@ -109,7 +109,7 @@ def test_compose_has_no_default_for_a_secret(missing, secrets, tmp_path):
 def test_no_secret_is_on_a_command_line(services, secrets):
     lines = [[s.get(part) for part in ("command", "entrypoint", "healthcheck")] for s in services.values()]
     assert not any(secret in str(lines) for secret in secrets.values())
-    assert "--from-literal" not in (ROOT / "docs/deploy.md").read_text()
+    assert "--from-literal" not in (ROOT / "docs/how-to/deploy.md").read_text()
 
 
 def test_compose_publishes_only_the_api_and_gives_workers_no_token(services, secrets):

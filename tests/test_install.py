@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,16 @@ import pytest
 from tests.support.samples import ROOT
 
 UV = str(Path(sys.executable).with_name("uv"))
+
+COMPILE = """
+import sys, torch
+reports, model, x = [], torch.nn.Linear(16, 32), torch.randn(8, 16)
+with torch.no_grad():
+    compiled = torch.compile(model, backend="tunery", options={"trials": 1, "report": reports.append})
+    torch.testing.assert_close(compiled(x), model(x))
+assert reports[0].trials and not reports[0].in_pytorch
+print(sys.modules["tunery.pytorch"].__file__)
+"""
 
 
 def shell(*command, cwd):
@@ -37,7 +48,7 @@ def git_url(folder):
 
 @pytest.mark.parametrize("source", [wheel, git_url])
 @pytest.mark.every(2)
-def test_tune_works_once_installed(source, tmp_path):
+def test_tunery_works_once_installed(source, tmp_path):
     shell(UV, "venv", "--python", sys.executable, "env", cwd=tmp_path)
     lock = ROOT / "requirements.lock"
     shell(
@@ -57,4 +68,9 @@ def test_tune_works_once_installed(source, tmp_path):
     assert shell(
         "env/bin/python", "-c", "import tunery_worker as w; print(w.__file__)", cwd=tmp_path
     ).startswith(str(tmp_path))
+
+    # PyTorch is too large to install again. It is found last, so Tunery and its entry point are the wheel's.
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    (site / "pytorch.pth").write_text(sysconfig.get_path("purelib"))
+    assert shell("env/bin/python", "-c", COMPILE, cwd=tmp_path).startswith(str(tmp_path))
     shutil.rmtree(tmp_path / "env")

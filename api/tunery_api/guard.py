@@ -1,4 +1,8 @@
-"""Who is asking, and whether they may. A route that is not listed as public needs a caller."""
+"""Who is asking, and whether they may. A route that is not listed as public needs a caller.
+
+Every request counts the tokens that are made, revoked and expired, by a query that simultaneous requests
+share. A cache that is kept for a time would let a revoked token through.
+"""
 
 import contextlib
 import math

@@ -10,7 +10,7 @@ from benchmarks.gpu.manifest import ABLATIONS, Contestant, Side, Stored
 from tunery_backends.registry import compile_function
 from tunery_core.cuda.program import CudaModule
 from tunery_core.devices import Device
-from tunery_core.sandbox.child import summarize
+from tunery_core.errors import summarize
 from tunery_core.script.parse import parse, scheduled_script
 from tunery_core.wire import Json
 from tunery_rules import planning

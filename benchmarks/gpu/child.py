@@ -12,8 +12,8 @@ from benchmarks.gpu.manifest import Manifest
 from benchmarks.gpu.workbench import Workbench, copier, require_healthy_card, wake
 from tunery_backends.cuda.runner import CudaRunner
 from tunery_core.cuda.cards import driver_version, local_cards, why_no_card
-from tunery_core.errors import Error, WrongResult
-from tunery_core.sandbox.child import serve, summarize
+from tunery_core.errors import Error, WrongResult, summarize
+from tunery_core.sandbox.child import serve
 from tunery_worker.calls import Nothing
 
 _LARGE_COPY_L2_SIZES = 32

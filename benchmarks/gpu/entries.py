@@ -15,9 +15,9 @@ from benchmarks.gpu.manifest import ATTENTIONS, Contestant, Entry, Stored
 from tunery_backends.cuda.runner import CudaRunner
 from tunery_core.cuda.program import CudaModule
 from tunery_core.devices import Device
+from tunery_core.errors import summarize
 from tunery_core.ir import itemsize, symbols
 from tunery_core.nodes import PrimFunc
-from tunery_core.sandbox.child import summarize
 from tunery_core.script.parse import parse
 from tunery_core.script.read import read
 from tunery_core.script.source import decode, prepare

@@ -18,9 +18,8 @@ from benchmarks.gpu.manifest import Entry, Manifest, Stored
 from tunery_backends.cuda.stopwatch import FLUSH_SOURCE
 from tunery_core.cuda.nvrtc import compile_source
 from tunery_core.cuda.program import CudaModule, Program
-from tunery_core.errors import Error
+from tunery_core.errors import Error, summarize
 from tunery_core.gpus import catalogue, catalogue_device
-from tunery_core.sandbox.child import summarize
 
 ROOT = Path(__file__).parents[2]
 MOST_BYTES = 40_000_000

@@ -64,7 +64,10 @@ def workers(
 
 @commands.command()
 def drain(worker: Annotated[str, typer.Argument(metavar="WORKER_ID")]) -> None:
-    """Have a worker finish its task, and exit."""
+    """Have a worker finish its task, and exit.
+
+    One inside `tunery serve` leaves, and the server goes on.
+    """
     found = default_backend().drain(worker)
     display.out.print(
         f"worker {found.id} takes no more tasks" + f"; it is on job {found.job}" * bool(found.job)
@@ -82,14 +85,21 @@ def default(
     name: DeviceName,
     unset: Annotated[bool, typer.Option("--unset", help="Have no default of its kind.")] = False,
 ) -> None:
-    """Choose the device that is meant where several fit."""
+    """Choose the device that is meant where several fit.
+
+    The target `cpu` or `cuda` then means it, whether or not it has a live worker. With no server, they still
+    mean this machine.
+    """
     found = default_backend().set_device(name, DeviceRequest(default=not unset))
     display.out.print(f"{found.name} is {'not ' * unset}the default for {found.kind}")
 
 
 @device.command()
 def retire(name: DeviceName) -> None:
-    """Give a device no more jobs. Its results stay."""
+    """Give a device no more jobs. Its results stay.
+
+    Its jobs in flight fail, and only its name finds its results.
+    """
     default_backend().set_device(name, DeviceRequest(retired=True))
     display.out.print(f"{name} is retired; only its name finds its results")
 
@@ -103,7 +113,10 @@ def restore(name: DeviceName) -> None:
 
 @commands.command()
 def rules(as_json: AsJson = False) -> None:
-    """List the rules, with their packages and hint fields."""
+    """List the rules, with their packages and hint fields.
+
+    Against a server, the list has its live workers' plugins.
+    """
     (display.show_lines if as_json else display.show_rules)(default_backend().rules())
 
 
@@ -113,7 +126,11 @@ def fit(
     reset: Annotated[bool, typer.Option("--reset", help="Go back to the typical constants.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Fit a device's cost model to the timings stored for it."""
+    """Fit a device's cost model to the timings stored for it.
+
+    It takes the latest 2,000 timings, needs 20, and runs no kernel. A fit that gains nothing is dropped. The
+    printed gains are on the timings that made the fit. Later jobs rank their hints by it.
+    """
     found = default_backend().fit(FitRequest(target=target, reset=reset))
     display.show_lines([found]) if as_json else display.show_fit(found)
 
@@ -147,7 +164,11 @@ def list_tokens(as_json: AsJson = False) -> None:
 
 @token.command()
 def revoke(which: Annotated[str, typer.Argument(metavar="ID_OR_NAME")]) -> None:
-    """Revoke one token, or all of a user's."""
+    """Revoke one token, or all of a user's.
+
+    It fails on the next request, on every replica. An admin can't revoke the last token that can do what
+    theirs can; whoever has the database can always make another.
+    """
     for revoked in default_backend().revoke_tokens(which):
         display.out.print(f"token {revoked.id} of {revoked.name} is revoked")
 
@@ -157,7 +178,11 @@ def withdraw(
     result: Annotated[str, typer.Argument(metavar="RESULT_ID")],
     reason: Annotated[str, typer.Option(help="What is wrong with it.")],
 ) -> None:
-    """Never serve a result again. The next best takes its place."""
+    """Never serve a result again. The next best takes its place.
+
+    A new job holds the final again among the other trials. A result with the same script at another size or
+    on another device is set aside: it is not served until it has passed a final again.
+    """
     done = default_backend().withdraw(result, WithdrawRequest.checked({"reason": reason}))
     display.out.print(
         f"result {result} is withdrawn" + (f"; result {done.best.id} stands in" if done.best else "")
@@ -179,7 +204,11 @@ def delete(
         ),
     ] = None,
 ) -> None:
-    """Delete a workload, with all that is stored for it."""
+    """Delete a workload, with all that is stored for it.
+
+    Its jobs in flight are stopped. Its results stay for as long as another project has it. It stays in
+    earlier dumps, lock files and clients' caches, and PostgreSQL keeps its bytes until it vacuums.
+    """
     backend = default_backend()
     projects = named_projects(project) or backend.identity().projects
     key = key if len(key) >= _KEY_LENGTH else _whole_key(backend, key, projects)
@@ -205,7 +234,10 @@ def _whole_key(backend: Backend, start: str, projects: list[str]) -> str:
 
 @commands.command()
 def audit(since: Since = None, as_json: AsJson = False) -> None:
-    """List what admins have done, the latest first."""
+    """List what admins have done, the latest first.
+
+    Entries are never removed, so they name no function, and only the start of a deleted key.
+    """
     backend = default_backend()
     found = every_item(lambda cursor: backend.audit(since, cursor))
     (display.show_lines if as_json else upkeep_display.show_audit)(found)
@@ -215,6 +247,10 @@ def audit(since: Since = None, as_json: AsJson = False) -> None:
 def prune(
     days: Annotated[float, typer.Option(min=0, help="Of jobs that ended more than this many days ago.")],
 ) -> None:
-    """Delete old losing trials. Results, and each job's fastest trials, stay."""
+    """Delete old losing trials. Results, and each job's fastest trials, stay.
+
+    A job keeps its winner's trial, its first that passed, its four fastest, and those that were wrong.
+    Libraries that were built for download go too, as do records of models that repeat an earlier one.
+    """
     pruned = default_backend().prune(PruneRequest.checked({"older_than_days": days}))
     display.out.print(f"{pruned.trials} trials are deleted")

@@ -71,7 +71,11 @@ def jobs(
 
 @app.command()
 def cancel(job: Annotated[str, typer.Argument(metavar="ID")]) -> None:
-    """Stop a job, and keep what it has measured."""
+    """Stop a job, and keep what it has measured.
+
+    It takes back your own request. The job goes on while someone else waits for it, unless you are an admin
+    who made none.
+    """
     left = default_backend().cancel(job)
     if left.status == "cancelled":
         display.out.print(f"job {left.id} is cancelled; its {left.trials_done} trials are kept")

@@ -36,9 +36,10 @@ Tuned = Result | ResultSet
 
 
 class Client:
-    """For the server at `url`. Without one: for TUNERY_SERVER, or else the embedded default.
+    """The same calls as the functions above, for the server at `url`.
 
-    Its jobs go to `project`, or else to TUNERY_PROJECT.
+    Without `url` it asks `TUNERY_SERVER`, or else works in this process. Its jobs go to `project`, or else to
+    `TUNERY_PROJECT`.
     """
 
     def __init__(self, url: str | None = None, token: str | None = None, project: str | None = None) -> None:
@@ -72,12 +73,12 @@ class Client:
     ) -> Tuned | dict[str, Tuned]:
         """Returns the best verified schedule of a PrimFunc, an IRModule, a script's text or a Path.
 
-        Where `shape` gives a list of sizes, it returns a ResultSet. Ctrl-C cancels, and keeps the trials.
-        With several functions it tunes each, and returns a dict by name.
-        With `emulate` the target is a GPU that need not be here, and nothing is timed.
-        With `pack` the result may want constant operands packed: see `Result.build`.
-        `inputs` are your own arrays, in parameter order or by name, with None for one to be generated.
-        They are checked too and are what is timed, and the result answers only your own lookups.
+        The options are those of `tunery tune`. Where `shape` gives a list of sizes, it returns a `ResultSet`.
+        With several functions it tunes each, and returns a dict by name. Ctrl-C cancels, and keeps the
+        trials.
+
+        `inputs` are your own arrays, in parameter order or by name, with None for one to be generated. They
+        are checked too and are what is timed, and the result answers only your own lookups.
         """
         options = {
             "trials": trials,
@@ -173,14 +174,15 @@ class Client:
     ) -> Any:
         """Returns a Relax module lowered and fused, with each kernel scheduled. `mod` is not changed.
 
-        `mod` is a Relax module or PyTorch's ExportedProgram. The outcome is compared with it, on `inputs`
-        (in order or by name) or else on seeded ones. With several sizes in `shape`, a kernel is tuned at
-        each, and picks among its results when it runs.
+        `mod` is a Relax module or PyTorch's ExportedProgram. The outcome is compared with it, on `inputs` (in
+        order or by name) or else on seeded ones. A mismatch is `BadInput` before tuning, and `TuningFailed`
+        after. With several sizes in `shape`, a kernel is tuned at each, and picks among its results when it
+        runs. A kernel that one run calls at several sizes is tuned for the largest.
 
         Build it with `tvm.compile(tuned, tuned.attrs["target"])`. `trials` is for each kernel that takes a
         large share of the time; the others get fewer. `seconds` is for the whole model. A kernel that can't
-        be tuned is left as it was. `report` is called with the outcome, in place of printing a table.
-        The dashboard lists the model under `name`.
+        be tuned is left as it was. `report` is called with a `ModelReport`, in place of printing a table. The
+        dashboard lists the model under `name`.
         """
         from tunery.models import table, tuning
 
@@ -206,11 +208,16 @@ class Client:
     ) -> Any:
         """A Relax pass that does what `tune_module` does, with the results known now. It never tunes.
 
-        With `lower=False` it only replaces the PrimFuncs that have a result, at whichever sizes. It writes
-        the others to the file `misses`, for `tunery tune`, with the sizes in `shape`. If a server fails, or
-        has not answered in `timeout` seconds, it says so and replaces nothing.
-        With `pins`, a lock file, the results come from that alone. One that has been withdrawn is an error.
-        `report` is called with the outcome, in place of printing it.
+        Where a fused kernel has no result and its parts have, it takes those. It sets `attrs["target"]` if
+        any kernel has a result. `report` is called with a `ModelReport`, in place of printing the misses.
+        With `pins`, a lock file, the results come from that alone, and one that has been withdrawn is an
+        error.
+
+        With `lower=False` it only replaces the PrimFuncs that have a result, at whichever sizes. Each keeps
+        its name, symbol, parameters and attributes, but its `op_pattern` becomes opaque. It writes the others
+        to the file `misses`, for `tunery tune`, with the sizes in `shape`; dimensions that are not named
+        there go through 1, 16 and 128 together. If a server fails, or has not answered in `timeout` seconds,
+        it says so and replaces nothing.
         """
         if callable(getattr(target, "script", None)):
             raise BadInput("apply_best takes a target, and returns a pass: apply_best(target)(mod)")

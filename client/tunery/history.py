@@ -21,7 +21,11 @@ _RETUNED_AT_ONCE = 200
 
 @commands.command()
 def changes(since: Since = None, project: Listed = None, as_json: AsJson = False) -> None:
-    """List each new best beside the one that it replaced."""
+    """List each new best beside the one that it replaced.
+
+    Both times are from the final in which the two met. A best that came by a withdrawal, from a dump or by an
+    estimate is listed without them.
+    """
     backend = default_backend()
     projects = listed_projects(backend, project)
     found = every_item(lambda cursor: backend.changes(since, projects, cursor))
@@ -39,7 +43,14 @@ def stale(
     project: Listed = None,
     as_json: AsJson = False,
 ) -> None:
-    """List what was tuned for another TVM, rules or device."""
+    """List what was tuned for another TVM, rules or device.
+
+    Each has a reason. `rules`: its best is still served, but the search had older rules or lacked one. `tvm`
+    or `device`: it has a best only under another. `withdrawn`: it has none any more.
+
+    `--retune` queues them at priority -50, each with the largest budget that it has had. The old winner is
+    tried first, if it was for the same kind of device.
+    """
     backend = default_backend()
     projects = listed_projects(backend, project)
     asked = {"target": target, "emulate": emulate, "project": projects}

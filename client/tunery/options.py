@@ -29,11 +29,16 @@ TunedShape = Annotated[
 Trials = Annotated[
     int | None,
     typer.Option(
-        help=f"Candidates to try.  [default: {limits.DEFAULT_TRIALS}; "
+        help=f"The most candidates to try, counting stored ones.  [default: {limits.DEFAULT_TRIALS}; "
         f"{limits.DEFAULT_EMULATED_TRIALS} with --emulate]"
     ),
 ]
-Seconds = Annotated[float | None, typer.Option(help="Begin no trial after this long.")]
+Seconds = Annotated[
+    float | None,
+    typer.Option(
+        help="Begin no trial after this long, once one has passed. Alone, it lifts the limit on trials."
+    ),
+]
 Hints = Annotated[
     list[str] | None, typer.Option(metavar="JSON", help="Try exactly this hint; may be repeated.")
 ]
@@ -53,10 +58,15 @@ Pack = Annotated[bool, typer.Option("--pack", help="Allow kernels that want cons
 Project = Annotated[
     str | None, typer.Option(metavar="NAME", help="The jobs' project.  [default: TUNERY_PROJECT, or default]")
 ]
-Retune = Annotated[bool, typer.Option("--retune", help="Search afresh, whatever is known.")]
-NoWait = Annotated[bool, typer.Option("--no-wait", help="Queue the job, and return.")]
+Retune = Annotated[
+    bool, typer.Option("--retune", help="Search afresh. The standing best still enters the final.")
+]
+NoWait = Annotated[
+    bool,
+    typer.Option("--no-wait", help="Queue the job, and return. With no server, `tunery jobs ID` runs it."),
+]
 KeepGoing = Annotated[
-    bool, typer.Option("--keep-going", help="Name the functions that are refused, and go on with the others.")
+    bool, typer.Option("--keep-going", help="Name the functions that are refused, go on, and exit with 2.")
 ]
 Output = Annotated[
     Path | None,

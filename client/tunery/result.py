@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Result(wire.Result):
+    """A winning schedule. It has each field of the REST API's `Result`."""
+
     # What the caller's script calls the parameters, for a kernel's errors.
     parameters: list[str] = Field(default=[], repr=False, exclude=True)
 
@@ -33,9 +35,11 @@ class Result(wire.Result):
     def build(self, *, packed: bool = False) -> Callable[..., None]:
         """Compiles the very module that was verified.
 
-        Call it with NumPy, torch or TVM arrays in the function's parameter order; it writes in place.
-        An emulated result runs in the emulator, and a plan is refused.
-        It takes the original layouts; with `packed`, what its `pack(position, array)` makes of them.
+        Call it with NumPy, torch or TVM arrays in the function's parameter order, and numbers for scalars; it
+        writes in place. It takes the original layouts; with `packed`, what its `pack(position, array)` makes
+        of them. An emulated result runs in the emulator, and a plan is refused.
+
+        If neither `TVM_NUM_THREADS` nor `OMP_NUM_THREADS` is set, it sets the first to the number of cores.
         """
         from tunery.kernel import build
         from tunery.packed import PackedKernel
@@ -43,7 +47,12 @@ class Result(wire.Result):
         return PackedKernel(self) if packed else build(self)
 
     def save(self, folder: str | os.PathLike[str], name: str = "kernel") -> Path:
-        """Writes the script, the source and a library, and returns the loader, which needs no Tunery."""
+        """Writes the script, the source and a library, and returns the loader's path. That needs no Tunery.
+
+        `name` is cut down to ASCII letters, digits and `_`. A save is all or nothing: after a kill the loader
+        runs the old kernel or the new one, perhaps from a hidden folder `.tunery-...`, which the next save
+        clears.
+        """
         return ResultSet([self]).save(folder, name)
 
     def schedule(self) -> Any:

@@ -47,7 +47,15 @@ def tune(
     output: options.Output = None,
     as_json: AsJson = False,
 ) -> None:
-    """Find the best verified schedule of each function."""
+    """Find the best verified schedule of each function.
+
+    There is a job for each function and each combination of sizes. If one of several files is bad, no job is
+    made. Ctrl-C cancels, and the same command later goes on from the stored trials.
+
+    For an ONNX model, `--trials` is the most for one kernel, and `--seconds` is for all of them. `--hint`,
+    `--pack` and `--no-wait` are refused. `--json` prints a line for each kernel: its last job, with `calls`,
+    `share`, `new_trials`, and `results` if it has several.
+    """
     asked: dict[str, Any] = {"target": target, "trials": trials, "seconds": seconds}
     asked |= {"emulate": emulate, "pack": pack, "retune": retune, "project": job_project(project)}
     arrays = arrays_in(inputs)
@@ -99,7 +107,12 @@ def best(
     output: options.Output = None,
     as_json: AsJson = False,
 ) -> None:
-    """Look up the best of each function or model. Never tunes."""
+    """Look up the best of each function or model. Never tunes.
+
+    A model is checked as `tune` checks it. If one of its kernels lacks a result at some size, no library is
+    written and the exit status is 1. `--json` prints a line for each result; a model's also have their
+    kernel's `name`, `calls` and `share`.
+    """
     asked = {"target": target, "emulate": emulate, "pack": pack}
     raise typer.Exit(look_up_files(files, function, shape, inputs, asked, keep_going, output, as_json).status)
 

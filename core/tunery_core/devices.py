@@ -1,4 +1,8 @@
-"""What a device is, and which one this machine has."""
+"""What a device is, and which one this machine has.
+
+VNNI and `sdot` are no part of a name, so stored results keep their device, and a float kernel runs on any CPU
+of its level.
+"""
 
 import os
 import platform

@@ -51,3 +51,10 @@ class WrongResult(Error):
 
 class TuningFailed(Error):
     """A job ended without a result."""
+
+
+def summarize(error: Exception) -> str:
+    """One readable line. TVM's schedule errors print the whole module before their message."""
+    text = str(error).rpartition("Error message: ")[2].partition("Stack trace:")[0]
+    prefix = "" if isinstance(error, Error) else f"{type(error).__name__}: "
+    return (prefix + " ".join(text.split()))[:600]

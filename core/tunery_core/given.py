@@ -1,4 +1,7 @@
-"""A caller's own inputs, which travel and are stored as `numpy.savez` writes them."""
+"""A caller's own inputs, which travel and are stored as `numpy.savez` writes them.
+
+They lie in the database while their job runs: any worker may take any task, and SQL is all that they share.
+"""
 
 import io
 import zipfile

@@ -1,4 +1,7 @@
-"""The parts of a hint as JSON, for whoever lacks its rules."""
+"""The parts of a hint as JSON, for whoever lacks its rules.
+
+A hint is flat, with `groups` beside its own fields, so that stored hints need no conversion.
+"""
 
 from tunery_core.errors import BadInput
 from tunery_core.wire import Json

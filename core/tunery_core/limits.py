@@ -1,4 +1,4 @@
-"""The stated limits on input. `docs/workloads.md` lists them."""
+"""The stated limits on input. `docs/reference/workloads.md` lists them."""
 
 SCRIPT_BYTES = 256 * 1024
 SCRIPT_DEPTH = 150

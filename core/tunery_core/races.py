@@ -1,4 +1,8 @@
-"""The timings by which a job's winner was chosen. Only those of one race were made side by side."""
+"""The timings by which a job's winner was chosen. Only those of one race were made side by side.
+
+A job keeps its races, and its result only the gain: results are shared between projects, and a search's hints
+are not.
+"""
 
 from typing import Annotated, Literal
 
@@ -7,8 +11,6 @@ from pydantic import Field
 from tunery_core.wire import Frozen, Json
 
 Milliseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-# It was the fastest in the final; it was the standing best, and nothing beat it clearly; the machine was
-# busy, and its timing from a quiet one counted; or the job named its hints, and the standing best stays.
 Reason = Literal["fastest", "standing", "quiet", "asked"]
 
 
@@ -30,18 +32,23 @@ class Standings(Frozen):
 
 
 class Races(Frozen):
-    """`winner` is a hint, as are `standing`, the best before, and `first`, the first candidate."""
+    """The timings by which a job's winner was chosen."""
 
     # Among leaders whose trials were too close to tell apart.
     heat: Standings | None = None
     final: Standings
     # Between the winner and the first candidate, if that was not in the final.
     duel: Standings | None = None
+    # The winner's hint.
     winner: Json
+    # It was the `fastest`; it was the `standing` best, and nothing beat it clearly; its timing from a `quiet`
+    # machine counted; or the job `asked` for certain hints.
     why: Reason
     # What the winner was ranked by.
     latency_ms: Milliseconds
+    # The hint of the best before.
     standing: Json | None = None
+    # The hint of the search's first candidate.
     first: Json | None = None
 
     def side_by_side(self, one: Json | None, other: Json | None) -> tuple[float, float] | None:

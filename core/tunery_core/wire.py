@@ -68,9 +68,13 @@ def percentage(coverage: float) -> str:
 class Question(Input):
     """Which hardware, which value of each symbolic dimension, and whether constants may be packed."""
 
+    # Which hardware.
     target: Target = "auto"
+    # A size for each symbolic dimension.
     shape: Shape | None = None
+    # The target is a GPU that need not be here. Kernels are checked in the emulator, and never timed.
     emulate: bool = False
+    # Allow kernels that want constant operands packed.
     pack: bool = False
 
     def question(self) -> Json:
@@ -83,6 +87,7 @@ class ExplainRequest(Question):
 
 
 class BestRequest(Question):
+    # The TVM that the caller builds with. By default, the server's.
     tvm_version: TvmVersion = None
 
 
@@ -107,14 +112,20 @@ class JobOptions(BestRequest):
     """A best under `tvm_version` answers the job. A search always runs under the server's TVM."""
 
     project: Project | None = None
+    # The most candidates to try, counting those already stored.
     trials: int | None = Field(default=None, ge=1, le=limits.TRIALS)
+    # Begin no trial after workers have spent this long on the job.
     seconds: float | None = Field(default=None, gt=0, le=limits.SECONDS)
+    # Try exactly these.
     hints: list[Json] | None = Field(default=None, min_length=1, max_length=limits.TRIALS)
+    # Search afresh. The standing best still enters the final.
     retune: bool = False
+    # Higher runs first.
     priority: int = Field(default=0, ge=-100, le=100)
 
 
 class JobRequest(JobOptions):
+    # TVMScript, with one function.
     script: str
 
 
@@ -126,24 +137,34 @@ class BriefResult(Frozen):
     """A result without its scripts and its source."""
 
     id: str
+    # The workload's key.
     workload: str
     device: str
     shape: dict[str, int]
     rule: str
+    # It includes its rule and any `groups`, and is accepted as it is returned.
     hint: Json
+    # The median in the first final that it won: with a warm cache on a CPU, and a cold one on a GPU. Null if
+    # emulated.
     latency_ms: float | None
+    # The cost model's estimate, which is no timing.
     estimated_ms: float | None
+    # Null for a plan, which the emulator couldn't check.
     verified_on: Literal["device", "emulator"] | None
     # The share of the output that was compared: below 1 where the emulator ran a sample. A plan has none.
     coverage: float | None = None
+    # For a plan, the reason.
     why_unchecked: str | None = Field(default=None, repr=False)
-    # The parameters that it writes. A scheduled script may hide them behind views and intrinsics.
+    # The positions of the parameters that it writes.
     outputs: list[int] = Field(repr=False)
+    # The TVM target that it is compiled for.
     target: Json = Field(repr=False)
+    # TVM's pass configuration for it.
     pass_config: Json = Field(repr=False)
     tvm_version: str
+    # The version of the checks that it passed.
     checks_version: int = Field(default=1, repr=False)
-    # Its latency was measured on a busy machine, for want of a quiet one.
+    # It was timed on a busy machine only.
     contended: bool = False
     # Who gave the inputs that it was timed on. It answers their lookups alone.
     owner: str | None = None
@@ -154,12 +175,15 @@ class BriefResult(Frozen):
 
 
 class Result(BriefResult):
-    """A schedule. `script` is the very module that was checked, unless `verified_on` is None: a plan."""
+    """A workload's winning schedule, on one device and at one shape."""
 
+    # The scheduled TVMScript: the very text that was checked.
     script: str = Field(repr=False)
     # Its workload's canonical script, from which follow the sizes that it is valid for.
     definition: str | None = Field(default=None, repr=False)
+    # TVM's JSON trace from `definition` to `script`. Null where stock TVM can't replay it.
     trace: list[Any] | None = Field(repr=False)
+    # The generated assembly, or CUDA.
     source: str = Field(repr=False)
     # By the parameter's position, the TVMScript that packs it. The latency leaves these out.
     packing: dict[int, str] | None = Field(default=None, repr=False)
@@ -175,23 +199,34 @@ class ListedJob(Frozen):
     status: JobStatus
     project: str = DEFAULT_PROJECT
     workload: str
+    # The function's name.
     name: str
     device: str
     shape: dict[str, int]
     pack: bool
+    # It is timed on its sender's own inputs.
     given_inputs: bool = False
+    # It was answered from the database.
     cached: bool
+    # Who first asked, or `local`.
     sender: str
+    # The highest that any caller gave.
     priority: int
+    # How many requests share it.
     callers: int
+    # This job's own trials, without those of earlier searches.
     trials_done: int
     trials_total: int
+    # The fastest trial so far, which has yet to pass the final.
     leading_ms: float | None
+    # Why it failed, or why its result was withdrawn or set aside.
     error: str | None
-    # Why nothing can work on it just now.
+    # Why no live worker can take it.
     stalled: str | None = None
+    # Its result.
     best: Result | BriefResult | None
     created_at: datetime
+    # Null while it is in flight.
     finished_at: datetime | None = None
 
     @property
@@ -200,6 +235,8 @@ class ListedJob(Frozen):
 
 
 class Job(ListedJob):
+    """One request to tune a workload, on one device and at one shape."""
+
     best: Result | None
 
     def named(self, name: str, symbols: Iterable[str]) -> "Job":
@@ -213,7 +250,11 @@ class Job(ListedJob):
 
 
 class Batch(Frozen):
-    """`jobs` are in the order of the scripts. It ends when they all have, and succeeds if they all do."""
+    """Jobs in the order of their scripts.
+
+    It is `running` until all have ended. Then it is `failed` if one failed, `cancelled` if one was cancelled
+    or deleted, and otherwise `succeeded`.
+    """
 
     id: str
     status: JobStatus
@@ -237,19 +278,29 @@ class Footprint(Frozen):
 
 
 class Trial(Frozen):
+    """One hint that was tried."""
+
     id: int
     rule: str
     hint: Json
+    # `invalid`: the hint doesn't fit. `build_error`: scheduling or compiling failed, or the emulator doesn't
+    # know a construct. `wrong_result`: a check failed. `crashed`: the kernel killed its process, raised, or
+    # caused a device error. `timeout`: compiling took over 60 s, or a run over 10 s plus ten times the
+    # reference's time, or 300 s more in the emulator.
     status: TrialStatus
+    # The median of `timings_ms`, for `ok` on a real device alone.
     latency_ms: float | None
     estimated_ms: float | None
     timings_ms: list[float]
+    # The machine was busy.
     contended: bool = False
+    # The cause, for any status but `ok`; or a note, such as whose code it shares.
     message: str | None
     worker: str
     versions: dict[str, str]
-    # Of a GPU function: a hash of its source and launches, and the most that any of its kernels takes.
+    # A hash of its code.
     code: str | None = None
+    # On a GPU, the most that any of its kernels takes.
     resources: Resources | None = None
     # Whatever its rule has to tell about the schedule.
     facts: JsonValue = None
@@ -267,13 +318,18 @@ class Workload(Frozen):
 
 
 class Worker(Frozen):
+    """A process that runs trials for one device."""
+
     id: str
     device: str
     versions: dict[str, str]
+    # It takes emulated jobs.
     emulates: bool
     # What its child is cut off from; None until that has started.
     confinement: list[str] | None
+    # The job in hand.
     job: str | None
+    # It was heard from in the last 15 s.
     alive: bool
     # It takes no more tasks, and exits after the one in hand.
     draining: bool = False
@@ -318,15 +374,23 @@ class RuleInfo(Frozen):
 
 
 class Explanation(Frozen):
+    """What a function is, and which hints a search would try first."""
+
     workload: str
     device: str
     pattern: str
     flops: int
+    # Its least traffic.
     bytes: int
+    # Why the function is not a list of plain blocks, if so.
     no_normal_form: str | None
+    # Its operations. Their fields may change between releases.
     blocks: list[Json]
+    # By rule, why that has no hint.
     not_applicable: dict[str, str]
+    # The first 20.
     hints: list[Candidate]
+    # If there are several.
     groups: list[Group] = []
     # What was set aside in reading the function, such as its thread bindings.
     notice: str | None = None

@@ -1,6 +1,8 @@
 """Tuned models. Each tuning has a row, which keeps its kernels' times as they were then.
 
 A writer locks the kernels' workloads, and then takes its turn at the project's models.
+
+It names their jobs without a foreign key, so that a dump needn't hold the jobs that the database answered.
 """
 
 from collections.abc import Collection, Sequence

@@ -1,4 +1,8 @@
-"""Keeps `summaries` in step with `bests`."""
+"""Keeps `summaries` in step with `bests`.
+
+A list needs each best's operator and FLOPs, which take TVM's analysis. A best marks its summary stale by
+changing, so no writer has to know.
+"""
 
 from dataclasses import dataclass
 from typing import Any

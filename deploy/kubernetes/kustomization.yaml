@@ -1,4 +1,4 @@
-# It needs a Secret named tunery, with database-url, redis-url and admin-token: see docs/deploy.md.
+# It needs a Secret named tunery, with database-url, redis-url and admin-token: see docs/how-to/deploy.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: tunery

@@ -2,6 +2,8 @@
 
 The addresses and conditions stay as the source spells them, so they overflow or round as the kernel's do.
 Variables go by name, which can only keep too much. A store that this misses shows when a block really runs.
+
+It slices the CUDA and not the TIR, so that it covers lowering and code generation too, and any rule or trace.
 """
 
 from dataclasses import dataclass, field

@@ -1,4 +1,10 @@
-"""Hopper's asynchronous PTX instructions, each as C++: wgmma, TMA, mbarriers and their fences."""
+"""Hopper's asynchronous PTX instructions, each as C++: wgmma, TMA, mbarriers and their fences.
+
+A `wgmma` or a TMA copy is done at once, but what it uses stays its own until the wait. So it is a race to
+touch a `wgmma`'s sums before `wait_group`, to start one without `wgmma.fence` on touched registers or without
+`fence.proxy.async` on a tile that threads wrote, to read what TMA wrote before its mbarrier's phase, or to
+overwrite a tile before each reading warp has waited.
+"""
 
 import itertools
 import re

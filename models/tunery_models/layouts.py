@@ -2,6 +2,8 @@
 
 Each convolution is wrapped in two transposes. The second moves on past whatever can work with channels last,
 until it meets the next convolution's first, and both vanish.
+
+TVM's `ConvertLayout` can't be used: it stops at `clip`, and crashes on a transformer layer.
 """
 
 from tvm import relax

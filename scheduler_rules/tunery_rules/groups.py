@@ -1,4 +1,8 @@
-"""Gives each group of a function a rule and a hint."""
+"""Gives each group of a function a rule and a hint.
+
+A group that is tuned apart is a function of its own, and the parts are joined. So any rule can take a group,
+and needn't know of the others.
+"""
 
 import contextlib
 import functools

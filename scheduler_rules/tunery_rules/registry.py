@@ -8,7 +8,7 @@ from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
-from tunery_core.errors import Error
+from tunery_core.errors import Error, summarize
 from tunery_core.plugins import rule_entry_points
 from tunery_core.wire import RuleInfo
 from tunery_rules import BUILT_IN
@@ -80,7 +80,7 @@ def _guarded(rule: Rule[Any]) -> Rule[Any]:
             except refusal:
                 raise
             except Exception as error:
-                raise refusal(f"{rule.name} failed: {error!r}"[:300]) from None
+                raise refusal(f"{rule.name} failed: {summarize(error)}") from None
 
         return guarded
 

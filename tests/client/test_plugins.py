@@ -119,13 +119,19 @@ GROUPS = Rule("cpu_groups", "cpu", Hint, by_group, estimate, schedule)
 NONE = Rule("cpu_none", "cpu", Hint, by_group, lambda *_: None, schedule)
 NEGATIVE = Rule("cpu_negative", "cpu", Hint, by_group, lambda *_: -1.0, schedule)
 STRANGE = Rule("cpu_strange", "cpu", Hint, lambda *_: [3], estimate, schedule)
+
+def threaded_sum(analysis, device, hint):
+    sch = analysis.normal_form()
+    sch.parallel(sch.get_loops(sch.get_sblock(analysis.name))[-1])
+
+REFUSED = Rule("cpu_refused", "cpu", Hint, by_group, lambda *_: 1e-9, threaded_sum)
 """
 
 
 def test_a_plugins_fault_spoils_no_other_rule(tmp_path):
     chain = script_of(lambda x, u, v: topi.matmul(topi.matmul(x, u), v), (40, 200), (200, 96), (96, 24))
     (script := tmp_path / "chain.py").write_text(chain)
-    places = "faulty:GROUPS\nb = faulty:NONE\nc = faulty:NEGATIVE\nd = faulty:STRANGE"
+    places = "faulty:GROUPS\nb = faulty:NONE\nc = faulty:NEGATIVE\nd = faulty:STRANGE\ne = faulty:REFUSED"
     done = commands.run(
         "explain", str(script), "--target", "cpu", "--json", PYTHONPATH=package(tmp_path, places, FAULTY)
     )
@@ -133,3 +139,5 @@ def test_a_plugins_fault_spoils_no_other_rule(tmp_path):
     assert {"cpu_groups", "cpu_panels"} <= {candidate["hint"]["rule"] for candidate in found["hints"]}
     for name in ("cpu_none", "cpu_negative", "cpu_strange"):
         assert f"{name} failed" in found["not_applicable"][name]
+    # TVM's own message comes after a print of the whole module.
+    assert "cannot be parallelized" in found["not_applicable"]["cpu_refused"]

@@ -115,7 +115,7 @@ def test_the_emulator_imports_no_tvm():
 
 
 def test_the_manuals_example_and_its_fault():
-    manual = (Path(__file__).parents[2] / "docs/emulator.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/emulator.md").read_text()
     example, message = (
         re.search(f"```{kind}\n(.*?)\n```", manual, re.DOTALL)[1] for kind in ("python", "text")
     )

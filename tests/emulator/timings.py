@@ -1,4 +1,4 @@
-"""Prints the emulator's own speed, for its manual."""
+"""Prints the emulator's own speed."""
 
 import time
 

@@ -1,4 +1,8 @@
-"""The tasks before the final: planning a round, and running one of its batches."""
+"""The tasks before the final: planning a round, and running one of its batches.
+
+A worker decides whether a new rule applies to a finished search, since the server has neither TVM nor the
+plugin. If it doesn't, the job ends with no trial.
+"""
 
 import contextlib
 import math

@@ -48,4 +48,5 @@ def list_rules(service: Tunery) -> Page[RuleInfo]:
 
 @router.get("/me")
 def get_identity(caller: Reader) -> Identity:
+    """The token's name, role and projects."""
     return caller.identity

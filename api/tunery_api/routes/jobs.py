@@ -46,6 +46,11 @@ router = exact_router()
     openapi_extra=documented_body(JobRequest),
 )
 async def submit_job(request: Request, response: Response, service: Tunery, caller: Submitter) -> Job:
+    """202 for a new job, or 200 for an answer from the database, with `Location`.
+
+    A body that is no JSON is the script itself, with options in the query. With your own inputs it is a
+    multipart form: the files `script` and `inputs`, and options in the query or as JSON in `options`.
+    """
     job: Job = await (
         request.app.state.intake.handle_upload(request, functools.partial(service.submit, caller=caller))
         if is_form(request)
@@ -79,6 +84,7 @@ def list_jobs(
 async def get_job(
     id: str, request: Request, service: Tunery, caller: Reader, wait: Wait = 0, brief: Brief = False
 ) -> ListedJob:
+    """With `wait`, the reply is held until the job ends."""
     job = await run_in_threadpool(jobs.get, service.db, id, caller.projects)
     if await _waited(request, [job], wait):
         job = await run_in_threadpool(jobs.get, service.db, id, caller.projects)
@@ -134,6 +140,7 @@ async def submit_batch(
 async def get_batch(
     id: str, request: Request, service: Tunery, caller: Reader, wait: Wait = 0, brief: Brief = False
 ) -> Batch:
+    """With `wait`, the reply is held until all its jobs have ended."""
     batch = await run_in_threadpool(batches.get, service.db, id, caller.projects, brief)
     if await _waited(request, batch.jobs, wait):
         batch = await run_in_threadpool(batches.get, service.db, id, caller.projects, brief)

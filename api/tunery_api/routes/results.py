@@ -56,7 +56,10 @@ def get_result(id: str, service: Tunery, caller: Reader, brief: Brief = False) -
 async def get_library(
     id: str, request: Request, service: Tunery, caller: Reader, name: str | None = None, wait: Wait = 120
 ) -> Response:
-    """What `--output` writes, as a zip that a worker builds. `name` is one of the function's."""
+    """What `--output` writes, as a zip that a worker builds. `name` is one of the function's.
+
+    503 at once if the result's device and TVM have no worker.
+    """
     clock = asyncio.get_running_loop().time
     deadline = clock() + min(wait, limits.WAIT_SECONDS)
     while True:

@@ -35,6 +35,10 @@ _KEY = {"name": "key", "in": "path", "required": True, "schema": {"type": "strin
     openapi_extra={"parameters": [_KEY, *documented_query(BestRequest)]},
 )
 async def get_best(request: Request) -> Response:
+    """The best result, or your latest for your own inputs, or 404.
+
+    With several symbolic dimensions, `shape` uses the workload's `symbols`.
+    """
     options = {name: value for name, value in query_options(request).items() if value != ""}
     found = await run_in_threadpool(
         request.app.state.service.best,
@@ -65,7 +69,7 @@ def get_workload(key: str, service: Tunery, caller: Reader) -> Workload:
 
 @busiest.post("/lookup", response_model=Lookup, openapi_extra=documented_body(LookupRequest))
 async def lookup(request: Request) -> Response:
-    """The best result for each script, or null. It never tunes."""
+    """The best result for each script, or null. It never tunes. 413 if the reply would pass 64 MiB."""
     await check_query(request)
     answer = request.app.state.service.looked_up
     found = await handle(request, LookupRequest, answer, most_bytes=limits.LOOKUP_REPLY_BYTES)

@@ -1,4 +1,8 @@
-"""What a retune changed; and what an upgrade or a new device leaves to be tuned again."""
+"""What a retune changed; and what an upgrade or a new device leaves to be tuned again.
+
+Only a server moves old jobs to a new release, and only forward. A lone worker with a newer TVM would
+otherwise take jobs whose results nobody could look up.
+"""
 
 import logging
 from collections.abc import Collection

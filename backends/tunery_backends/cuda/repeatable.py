@@ -1,6 +1,8 @@
 """Machine code that is the same at every build.
 
 NVRTC orders some of its work by addresses, so now and then it gives a source other, equivalent instructions.
+
+So it runs in a program whose heap is at a fixed address; containers forbid turning off address randomisation.
 """
 
 import functools

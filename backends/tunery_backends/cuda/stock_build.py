@@ -2,6 +2,9 @@
 
 TVM's build takes no options from a module, and compiles CUDA with fast math. So three of its steps are
 wrapped: the pipeline of passes, the printing of CUDA, and the call of the compiler.
+
+In another's pipeline, tuned kernels get a target of their own. TVM makes one source for each target, so the
+other kernels keep their fast math.
 """
 
 import functools

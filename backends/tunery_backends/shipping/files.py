@@ -1,4 +1,7 @@
-"""One kernel's files: for each size a script, a source and a library, and for all a loader and a manifest."""
+"""One kernel's files: for each size a script, a source and a library, and for all a loader and a manifest.
+
+A size has a library of its own so that it is compiled just as it was verified.
+"""
 
 import platform
 from collections.abc import Sequence

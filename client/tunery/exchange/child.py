@@ -1,4 +1,8 @@
-"""The child process of an import or an export. It runs no kernel."""
+"""The child process of an import or an export. It runs no kernel.
+
+It is the client's, since it reads and writes the client's files; and a child, since a damaged module can
+crash TVM.
+"""
 
 from tunery.exchange import calls
 from tunery.exchange.decoding import decode, translate

@@ -22,7 +22,18 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one line of JSON for
 
 @commands.command()
 def export(folder: Folder, target: Target = "auto", as_json: AsJson = False) -> None:
-    """Write one device's results as MetaSchedule's JSON database. Stock TVM can apply it."""
+    """Write one device's results as MetaSchedule's JSON database. Stock TVM can apply it.
+
+    Where a best has no trace, a job tries up to eight hints that have one, and their winner is exported. That
+    needs a worker, and the role `submit`. A symbolic function is exported at its largest shape.
+
+    Left out, each with its reason: a GPU's results unless they were imported; packed, emulated and withdrawn
+    ones; schedules that stock TVM may miscompile; and functions with stale `T.reads` or `T.writes`, or with
+    an attribute that is no plain constant.
+
+    `tunery_export.json` in the folder lists each workload. An earlier export is replaced, and a folder with
+    anyone else's records is refused. The exit status is 1 if nothing was exported.
+    """
     from tunery.exchange import exporting, reports
 
     backend = default_backend()
@@ -52,7 +63,15 @@ def import_(
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check and time the records of MetaSchedule's JSON database. One that wins becomes the best."""
+    """Check and time the records of MetaSchedule's JSON database. One that wins becomes the best.
+
+    Records that failed, repeat another or are for another kind of target are skipped. One for another CPU or
+    GPU is tried, and a rewrite of a weight's layout counts in its time. A damaged line is refused by its
+    number, and the others go on. The exit status is 1 if some workload has no record that passed.
+
+    A trace may hold TVM's schedule primitives, but for the `Unsafe` ones and `AnnotateBufferAccess`, and no
+    `pragma_import_llvm` or `pragma_import_c`.
+    """
     from tunery.exchange import foreign, importing, reports
     from tunery.exchange.files import RECORDS, WORKLOADS
 
@@ -84,7 +103,12 @@ def dump(
         list[str] | None, typer.Option(metavar="NAME", help="Only this one; may be repeated.  [default: all]")
     ] = None,
 ) -> None:
-    """Write all results to a file. It holds their jobs, trials and models, and no token."""
+    """Write all results to a file. It holds their jobs, trials and models, and no token.
+
+    It holds the jobs that had ended when it began, with senders' names and workers' host names. It lacks the
+    audit log and the list of changes, and ignores `TUNERY_PROJECT`. It replaces only an earlier dump, once
+    the new one is complete, and never one that has entries with one that has none.
+    """
     from tunery.exchange import dumps
 
     counts = dumps.dump(default_backend(), file, checked_projects(project))
@@ -97,7 +121,13 @@ def dump(
 
 @commands.command()
 def load(file: Annotated[Path, typer.Argument(metavar="FILE", help="What `tunery dump` wrote.")]) -> None:
-    """Merge a dump into the database. Loading it again changes nothing."""
+    """Merge a dump into the database. Loading it again changes nothing.
+
+    A best that was verified here stays; if the loaded one claims to be faster, the next `tune` checks it and
+    times both. Of two loaded bests the faster stays. A schedule that either side has withdrawn is withdrawn.
+    A known device keeps its description. A damaged file is refused before anything is stored, and after an
+    interruption each job is whole or absent.
+    """
     from tunery.exchange import dumps
 
     if file.is_dir():

@@ -12,15 +12,18 @@ class KernelReport:
 
     # The module's functions that are this kernel.
     functions: tuple[str, ...]
+    # Its output's shape and dtype.
     output: str
+    # How often one run of the model calls it.
     calls: int
     # Of the time of all kernels that have a result: by estimate, where nothing was timed. With
     # several tuned shapes it is the mean over them.
     share: float | None
     result: Result | None
     problem: str | None
-    # Its last job, or one that failed, and the trials that this call's jobs made. A lookup has neither.
+    # Its last job, or one that failed. A lookup has none.
     job: Job | None
+    # How many trials this call's jobs made.
     trials: int
     # All that it picks among when it runs. `result` is the one for the largest sizes.
     results: tuple[Result, ...] = ()
@@ -29,11 +32,15 @@ class KernelReport:
 
     @property
     def name(self) -> str:
+        """That of its first function."""
         return self.functions[0]
 
 
 @dataclass(frozen=True)
 class ModelReport:
+    """What `report` is called with."""
+
+    # The slowest first.
     kernels: tuple[KernelReport, ...]
     # Spent on comparing the model with its source.
     check_seconds: float = 0
@@ -42,8 +49,10 @@ class ModelReport:
 
     @property
     def misses(self) -> tuple[KernelReport, ...]:
+        """The kernels that have no result."""
         return tuple(kernel for kernel in self.kernels if kernel.result is None)
 
     @property
     def trials(self) -> int:
+        """How many trials this call made."""
         return sum(kernel.trials for kernel in self.kernels)

@@ -149,7 +149,7 @@ class _Jobs:
             return follow(backend, job)
         if not display.err.is_terminal:
             waiting = f"; waiting, since {job.stalled}" if job.stalled and not backend.works_itself else ""
-            display.err.print(f"{label}: up to {request.trials} trials{waiting}")
+            display.err.print(f"{label}: up to {display.counted(request.trials or 0, 'trial')}{waiting}")
         with display.progress(label) as show:
 
             def on_progress(now: Job) -> None:

@@ -37,7 +37,12 @@ def pin(
     ),
     as_json: AsJson = False,
 ) -> None:
-    """Write today's bests to a lock file, for builds to repeat."""
+    """Write today's bests to a lock file, for builds to repeat.
+
+    It never tunes. If a result is missing, it exits with 1 and leaves the old lock as it was. The new lock
+    replaces the old one whole, so name every file each time, and give each target a lock. A file that is not
+    a lock is never overwritten.
+    """
     check_replaceable(output)
     asked = {"target": target, "emulate": emulate, "pack": pack}
     found = look_up_files(files, function, shape, inputs, asked, keep_going, None, as_json)
@@ -59,7 +64,12 @@ def build(
     file: Annotated[Path, typer.Argument(metavar="LOCK", help="A file that `tunery pin` wrote.")],
     output: Annotated[Path, typer.Option(metavar="DIR", help="Write the libraries and their loaders here.")],
 ) -> None:
-    """Make a lock file's libraries, with no server and no database."""
+    """Make a lock file's libraries, with no server and no database.
+
+    They are the same bytes each time, given the same Tunery, TVM, linker and NVRTC. If one of a model's files
+    is missing or has changed, the others are built and the exit status is 1. A machine that can't run the
+    pinned CPU's instructions doesn't pack a model's weights ahead, so its library differs.
+    """
     lock, failed = read_lock(file), False
     check_standing(lock, file, default_backend)
     check_folder(output)

@@ -1,4 +1,7 @@
-"""Answers lookups from a lock's results, as a backend does from the database."""
+"""Answers lookups from a lock's results, as a backend does from the database.
+
+A pinned model so takes the path of any other, with its check.
+"""
 
 import re
 from collections.abc import Iterable

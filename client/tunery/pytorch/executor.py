@@ -1,6 +1,9 @@
 """Writes a program as a Python function, which allocates with PyTorch and calls the kernels in turn.
 
 In its text `a0` is an input, `m0` a memory, `c0` a constant, and `g0` a kernel or any other object.
+
+Unlike a Relax machine's, its outputs are ordinary tensors, and a GPU's memory follows its stream. TVM's pool
+would also keep a block for each length of a growing cache.
 """
 
 import math

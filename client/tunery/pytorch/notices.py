@@ -17,6 +17,8 @@ class FallbackWarning(UserWarning):
 
 @dataclass(frozen=True)
 class GraphReport(ModelReport):
+    """A `ModelReport` for one graph of `torch.compile`."""
+
     # By each operator that stays in PyTorch, the reason.
     in_pytorch: Mapping[str, str] = field(default_factory=dict)
 

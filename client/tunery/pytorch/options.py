@@ -16,20 +16,25 @@ from tunery_core.wire import Input, Project, Target
 
 
 class Options(Input):
-    # The most for one kernel.
+    # The most for one kernel, by default 32. Each gets what its share of the time earns.
     trials: int | None = Field(default=None, ge=1, le=limits.TRIALS)
-    # For all the graphs of one `torch.compile`.
+    # For all the graphs of one `torch.compile`. Every kernel gets one trial in any case.
     seconds: float | None = Field(default=None, gt=0, le=limits.SECONDS)
+    # False only looks up. A kernel that has no result stays in PyTorch.
     tune: bool = True
     # A lock file, which alone gives the results. Nothing is tuned.
     pins: Path | None = None
+    # Search afresh, whatever is known.
     retune: bool = False
+    # Higher runs first.
     priority: int = Field(default=0, ge=-100, le=100)
+    # The jobs' project.
     project: Project | None = None
     # Under which the dashboard lists it. By default, the module's class.
     name: Name | None = None
-    # By default, the device that the tensors are on.
+    # For a server with several devices that fit. By default, the device that the tensors are on.
     target: Target | None = None
+    # Check the kernels for the GPU that `target` names, in the emulator. The graph then runs in PyTorch.
     emulate: bool = False
     # True prints each graph's table. A function is called with its `GraphReport`.
     report: bool | Callable[[Any], object] = False

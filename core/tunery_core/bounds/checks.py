@@ -1,4 +1,8 @@
-"""Puts a check before each access whose index depends on data, and on a CPU before each risky division."""
+"""Puts a check before each access whose index depends on data, and on a CPU before each risky division.
+
+On a CPU a failed check is noted, and raised when the function ends. TVM's thread pool counts a task as done
+before it records the task's error, and can lose that.
+"""
 
 import tvm
 from tvm import ir, s_tir, tirx

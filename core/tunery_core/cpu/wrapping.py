@@ -2,6 +2,9 @@
 
 It may take `a[row, i % 16]` for a run of neighbours, and read on past the point where `i % 16` starts again.
 Whether it does depends on how `row` is spelled.
+
+A prefetch keeps such a loop scalar. That is written into the TIR, so that it also reaches the reference and a
+model that stock TVM builds.
 """
 
 from tvm import ir, sym, tirx

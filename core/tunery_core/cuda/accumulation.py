@@ -1,4 +1,8 @@
-"""Spells out the fused multiply-adds of sums of products. NVRTC fuses nothing of its own accord."""
+"""Spells out the fused multiply-adds of sums of products. NVRTC fuses nothing of its own accord.
+
+Left to itself it would fuse where the emulator can't know. In `exp(x * scale - m)` a fused product differs
+from the rounded one whose maximum is `m`, so a checked softmax could give NaN on a card.
+"""
 
 from tvm import ir, s_tir, tirx
 

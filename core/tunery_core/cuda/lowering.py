@@ -1,4 +1,8 @@
-"""From a scheduled function to CUDA source and the launches that call it."""
+"""From a scheduled function to CUDA source and the launches that call it.
+
+A packed array is lowered as a parameter. TVM uses a workspace again after its last read, which would
+overwrite the caller's packed weights.
+"""
 
 import contextlib
 import math

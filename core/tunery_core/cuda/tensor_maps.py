@@ -1,4 +1,8 @@
-"""A tensor map in the driver's own encoding, which a kernel takes by value."""
+"""A tensor map in the driver's own encoding, which a kernel takes by value.
+
+A script makes its maps by TVM's own host call, and the launcher encodes the same from a `TensorMap` operand.
+So one script serves stock TVM, the launcher and the emulator.
+"""
 
 import ctypes
 import functools

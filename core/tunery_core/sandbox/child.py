@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tunery_core.errors import BadInput, Error
+from tunery_core.errors import BadInput, summarize
 from tunery_core.sandbox.calls import Call
 from tunery_core.sandbox.wear import Wear
 
@@ -41,10 +41,3 @@ def serve(handlers: Handlers, fatal: tuple[type[Exception], ...] = (), wear: Wea
             except Exception as error:
                 reply = ("spent " if isinstance(error, fatal) else "failed ") + json.dumps(summarize(error))
             parent.sendall(reply.encode() + b"\n")
-
-
-def summarize(error: Exception) -> str:
-    """One readable line. TVM's schedule errors print the whole module before their message."""
-    text = str(error).rpartition("Error message: ")[2].partition("Stack trace:")[0]
-    prefix = "" if isinstance(error, Error) else f"{type(error).__name__}: "
-    return (prefix + " ".join(text.split()))[:600]

@@ -1,4 +1,4 @@
-"""Confines this process for good, as far as the kernel can. `docs/confinement.md` has the whole picture."""
+"""Confines this process for good, as far as the kernel can. See `docs/explanation/security.md`."""
 
 import contextlib
 import os

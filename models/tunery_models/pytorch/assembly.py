@@ -1,4 +1,7 @@
-"""Makes a program of a graph's values: what is stored where, and which kernels run in which order."""
+"""Makes a program of a graph's values: what is stored where, and which kernels run in which order.
+
+It keeps eager's layouts. Every view then stays a view, and `cpu_planes` takes channels first as they lie.
+"""
 
 import operator
 from collections.abc import Iterator, Sequence

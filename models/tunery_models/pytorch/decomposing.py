@@ -1,4 +1,8 @@
-"""Runs a decomposition on fake tensors, and imports each operator that it calls."""
+"""Runs a decomposition on fake tensors, and imports each operator that it calls.
+
+This is not left to AOTAutograd, so that an operator that fails stays whole in PyTorch, and the check compares
+with the operators that eager runs.
+"""
 
 from collections.abc import Callable
 from typing import Any

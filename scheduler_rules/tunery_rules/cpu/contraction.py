@@ -29,14 +29,22 @@ from tunery_rules.hints import InvalidHint, NotApplicable, Rule, schedule_of
 _BY_PRIMITIVES = 1.15
 
 
-def propose(analysis: Analysis, device: Device) -> Iterator[PackingHint]:
+class ContractionHint(PackingHint):
+    """Products and convolutions as one implicit GEMM, by TVM's schedule primitives alone.
+
+    `cpu_panels` and `cpu_planes` are often faster, but its results have a trace that stock TVM can replay.
+    It takes the whole function, so other products get the largest one's tiles.
+    """
+
+
+def propose(analysis: Analysis, device: Device) -> Iterator[ContractionHint]:
     gemm = max(_contractions(analysis), key=lambda found: found.block.count)
     _, m, n, k = gemm.extents
     native = machine.block_lanes(device, gemm.block)
     for vector, (rows, columns) in _register_tiles(device, native, m, n):
         heights = {even_tile(m, rows, bound) for bound in (256, 1024, m // device.threads)}
         widths = {even_tile(n, columns, bound) for bound in (128, 512, n // device.threads)}
-        yield from PackingHint.each(
+        yield from ContractionHint.each(
             block=itertools.product(heights, widths),
             step=[(rows, columns)],
             vectorize=[vector],
@@ -47,14 +55,14 @@ def propose(analysis: Analysis, device: Device) -> Iterator[PackingHint]:
         )
 
 
-def estimate(analysis: Analysis, device: Device, hint: PackingHint) -> float:
+def estimate(analysis: Analysis, device: Device, hint: ContractionHint) -> float:
     gemms = _contractions(analysis)
     own = sum(_gemm_seconds(analysis, device, gemm, hint) for gemm in gemms)
     fused = {block for gemm in gemms for block in (gemm.block, gemm.epilogue, *gemm.producers.values())}
     return own + estimate_rest(analysis, device, fused, hint.inline_exp)
 
 
-def schedule(analysis: Analysis, device: Device, hint: PackingHint) -> Schedule:
+def schedule(analysis: Analysis, device: Device, hint: ContractionHint) -> Schedule:
     sch, gemms = analysis.normal_form(), _contractions(analysis)
     done = [block for gemm in gemms for block in schedule_gemm(sch, gemm, _fit(analysis, gemm, hint))]
     rest = [block for block in analysis.blocks if block not in done]
@@ -89,7 +97,7 @@ def _register_tiles(device: Device, native: int, m: int, n: int) -> Iterator[tup
             yield vector, (rows, count * vector)
 
 
-def _fit(analysis: Analysis, gemm: Gemm, hint: PackingHint) -> PackingHint:
+def _fit(analysis: Analysis, gemm: Gemm, hint: ContractionHint) -> ContractionHint:
     """The hint is for the largest contraction. The others take its tiles cut down to their size."""
     if all(b is gemm.block or (not b.reduced and b.count <= gemm.block.count) for b in analysis.blocks):
         return hint
@@ -98,7 +106,7 @@ def _fit(analysis: Analysis, gemm: Gemm, hint: PackingHint) -> PackingHint:
     return hint.model_copy(update={"block": block, "rstep": even_tile(k, 1, hint.rstep)})
 
 
-def _gemm_seconds(analysis: Analysis, device: Device, gemm: Gemm, hint: PackingHint) -> float:
+def _gemm_seconds(analysis: Analysis, device: Device, gemm: Gemm, hint: ContractionHint) -> float:
     (batch, m, n, k), out = gemm.extents, gemm.block.stores[0]
     vectors, hint = hint.vectors(device, out.dtype), _fit(analysis, gemm, hint)
     (rows, columns), (tile_rows, tile_columns), depth = hint.block, hint.step, hint.rstep
@@ -130,7 +138,7 @@ def _gemm_seconds(analysis: Analysis, device: Device, gemm: Gemm, hint: PackingH
     return machine.seconds(device, tasks * per_task * _BY_PRIMITIVES, tasks, hint.parallel)
 
 
-def _check_in_place(gemm: Gemm, hint: PackingHint) -> None:
+def _check_in_place(gemm: Gemm, hint: ContractionHint) -> None:
     sides = zip("ab", (gemm.a, gemm.b), (gemm.m, gemm.n), hint.block, strict=True)
     for name, operand, group, tile in (side for side in sides if side[0] not in hint.cached_tensors):
         if size(group) % tile or size(gemm.k) % hint.rstep or any(axis.symbolic for axis in group + gemm.k):
@@ -141,4 +149,4 @@ def _check_in_place(gemm: Gemm, hint: PackingHint) -> None:
             raise InvalidHint("operand b must be in cached_tensors: it is not contiguous along the vectors")
 
 
-RULE = summing_in_float32(Rule("cpu_contraction", "cpu", PackingHint, propose, estimate, schedule))
+RULE = summing_in_float32(Rule("cpu_contraction", "cpu", ContractionHint, propose, estimate, schedule))

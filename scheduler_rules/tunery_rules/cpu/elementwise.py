@@ -16,6 +16,8 @@ from tunery_rules.hints import Extent, NotApplicable, Rule, require_normal_form,
 
 
 class ElementwiseHint(StreamingHint):
+    """Functions with no reduction. A transpose goes through square tiles."""
+
     # A tile's rows, which matter to a transpose alone, and its length along the vectors.
     block: tuple[Extent, Extent]
 

@@ -27,6 +27,13 @@ from tunery_rules.hints import Extent, Hint, Rule
 
 
 class GeneralHint(Hint):
+    """Any function. It never changes the order of the arithmetic.
+
+    Loops that hold no block stay serial. Where no other rule applies, `tunery tune` says so on standard
+    error, with each rule's reason, and `tunery.tune` logs a warning to the logger `tunery`.
+    """
+
+    # Spread the independent loops over the device's threads.
     parallel: StrictBool = False
     # How many results a reduction works on at once, in its innermost loop.
     step: Extent = 1

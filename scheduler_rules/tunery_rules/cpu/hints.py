@@ -24,7 +24,9 @@ Lanes = Literal[1, 2, 4, 8, 16, 32, 64]
 class CpuHint(Hint):
     # Spread the outer tiles over the device's threads.
     parallel: StrictBool = False
-    # Compute `exp`, `log`, `sin`, `pow` and their kin in vectors, instead of calling the C library.
+    # Compute `exp`, `sigmoid`, `erf`, `tanh`, the logarithms, `sin`, `cos` and `pow` in vectors, instead of
+    # calling the C library. All but `sigmoid` are within 2 ulp. A 16-bit value of the first four stays in
+    # float32 through the products that follow.
     inline_exp: StrictBool = False
 
     def finish(self, func: PrimFunc) -> PrimFunc:
@@ -33,9 +35,11 @@ class CpuHint(Hint):
 
 
 class TiledHint(CpuHint):
-    # Rows and columns: of one task's part of the output, and of the tile that is held in registers.
+    # Rows and columns of the output that one thread's task computes.
     block: tuple[Extent, Extent]
+    # Rows and columns of the tile that is held in registers. It must divide `block`.
     step: tuple[Extent, Extent]
+    # Elements per vector. It must divide the columns of `step`.
     vectorize: Lanes
 
     def vectors(self, device: Device, dtype: str) -> int:
@@ -55,7 +59,7 @@ class TiledHint(CpuHint):
 class PackingHint(TiledHint):
     # How much of the reduction is packed at a time.
     rstep: Extent
-    # The operands that are packed; `b` is the one along the vectors. The other is read in place.
+    # The operands that are packed. `b` is the one along the vectors.
     cached_tensors: tuple[Literal["a", "b"], ...] = ("a", "b")
 
     @property
@@ -69,7 +73,7 @@ class PackingHint(TiledHint):
 
 
 class WeightsHint(TiledHint):
-    # 1 takes the weights packed ahead of the calls, as panels.
+    # 1 takes the weights packed ahead of the calls, in their own dtype.
     weight_transform: Literal[0, 1] | None = None
 
     @property
@@ -78,8 +82,9 @@ class WeightsHint(TiledHint):
 
 
 class StreamingHint(CpuHint):
-    # How many elements ahead the large parameters are asked for.
+    # How many elements ahead the large parameters are prefetched.
     prefetch: Extent | None = None
+    # Elements per vector.
     vectorize: Lanes
 
     # Where memory is the limit these two decide, and which way depends on the core.

@@ -39,6 +39,13 @@ _LEAST_TERMS = 16
 
 
 class InnerSumsHint(Hint):
+    """Recurrences that are written as loops, such as TVM's attention over a page table.
+
+    The loops stay, but an innermost sum of 16 or more float32 or float64 terms keeps a partial sum in each
+    lane.
+    """
+
+    # Spread the work over the device's threads.
     parallel: StrictBool = False
     # How many partial sums there are.
     vectorize: Lanes = 8

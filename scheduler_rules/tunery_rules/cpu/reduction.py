@@ -30,13 +30,19 @@ _COMPARING_INDICES = 1.3
 
 
 class ReductionHint(StreamingHint):
-    # Along a row: how many vectors of partial results are in flight.
+    """Sums, products, maxima, argmax, GEMV and pooling, along either axis.
+
+    Blocks that share rows, as in a softmax or a norm, run in one loop over them.
+    """
+
+    # Where the reduced axis is contiguous: vectors of partial results.
     step: Literal[1, 2, 4, 8] | None = None
-    # Across rows: how many results are accumulated at once.
+    # Where a spatial axis is contiguous: results that are accumulated at once.
     block: Extent | None = None
     # Cut the reduction into parts, for threads to share where the results are too few.
     split_k: Extent = 1
-    # An argmax relies on the order of its elements to break ties.
+    # An argmax or argmin breaks ties by the order of its elements, and compares indices only as it merges
+    # partial results.
     ordered_ties: StrictBool | None = None
 
     def tiling(self) -> Tiling:

@@ -24,10 +24,13 @@ _UNROLLED_ROWS = 8
 
 
 class ScanHint(Hint):
+    """Running sums, products, maxima and minima."""
+
     # How many steps of a row are taken at once. With 1, the order of the arithmetic is the script's.
     vectorize: Lanes = 1
-    # How many neighbouring rows advance together.
+    # How many neighbouring rows advance together, with `vectorize` 1.
     rows: Extent = 1
+    # Spread the work over the device's threads.
     parallel: StrictBool = False
 
 

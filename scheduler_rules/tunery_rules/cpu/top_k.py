@@ -23,10 +23,13 @@ _MISPREDICTION_CYCLES = 18
 
 
 class TopKHint(Hint):
-    # How many keys are tested at once. With 1 there is no test, and every key takes an insertion's steps.
+    """The largest or smallest k of each row."""
+
+    # Keys that are tested at once against the worst pick. With 1, every key is inserted without a branch.
     step: Lanes = 32
     # The lanes in which the list of picks moves up.
     vectorize: Lanes = 8
+    # Spread the work over the device's threads.
     parallel: StrictBool = False
 
 

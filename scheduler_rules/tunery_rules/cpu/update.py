@@ -56,13 +56,18 @@ _OWNED_COLUMNS = 32
 
 
 class UpdateHint(CpuHint):
+    """Scatters, updates in place, stores under a condition and segment sums.
+
+    A scatter of single elements with no independent loop has one thread.
+    """
+
     # The lanes of a vector. With 1, the loops are left for LLVM to vectorize.
     vectorize: Lanes = 1
     # How many columns of a segment's sum are held in registers.
     block: Extent = 64
-    # How many steps ahead a segment asks for the rows that it gathers.
+    # How many steps ahead a segment prefetches the rows that it gathers.
     prefetch: Extent | None = None
-    # Work out library functions that many iterations share once, ahead of them.
+    # Compute a function such as `sin` once, where several iterations share its argument.
     tables: StrictBool = False
 
 

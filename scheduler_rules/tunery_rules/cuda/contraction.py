@@ -36,8 +36,15 @@ _UNROLLED_TERMS = 256
 
 
 class ContractionHint(Hint):
-    # The output tile of a block, and of a thread: rows, then columns.
+    """Matrix products, batches and convolutions of any dtype, as one implicit GEMM without tensor cores.
+
+    It can't split the reduction among blocks, so `cuda_reduction` may win where the output is small. A gated
+    product is one launch if `step` has 2 columns or more.
+    """
+
+    # Rows and columns of a block's output tile.
     block: tuple[Length, Length] = (64, 64)
+    # Rows and columns of a thread's tile, in registers.
     step: tuple[Step, Step] = (4, 4)
     # How much of the reduction is staged at once.
     rstep: Literal[1, 2, 4, 8, 16, 32, 64] = 16

@@ -18,10 +18,13 @@ from tunery_rules.writing.code import WARP, Code, ceil_div, extent_of
 
 
 class ElementwiseHint(Hint):
+    """Any kernel without a reduction."""
+
     # Threads in a block.
     thread: Threads = 128
-    # Consecutive elements that a thread takes at once, and how many such chunks it takes.
+    # Consecutive elements that a thread takes at once.
     vectorize: Lanes = 1
+    # How many such chunks a thread takes.
     unroll: Count = 1
 
 

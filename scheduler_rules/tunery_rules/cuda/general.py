@@ -39,6 +39,8 @@ _PRIVATE_ELEMENTS = 2048
 
 
 class GeneralHint(Hint):
+    """Any function: a thread for each independent iteration, with the arithmetic in the script's order."""
+
     # Threads in a block.
     thread: Threads = 128
 

@@ -36,14 +36,22 @@ _IDLE_PER_THREAD = 0.02 / 1024
 
 
 class ReductionHint(Hint):
-    # A block has `thread` groups of `reduce_thread` threads. A group shares its rows.
+    """Sums, products, extremes, argmax, GEMV and pooling, with whatever follows them row by row.
+
+    There are no atomics, so results repeat exactly. A softmax or a norm keeps the first `reduce_thread` *
+    `vectorize` * `unroll` elements of its row in registers, and reads the rest again for each sweep. In a
+    quantised product a thread takes `unroll` whole groups at once, and sums 8-bit activations by `dp4a`.
+    """
+
+    # Thread groups in a block. With `reduce_thread` it must give whole warps.
     thread: Threads = 1
+    # Threads in a thread group, which share its rows.
     reduce_thread: Threads = 32
-    # Rows to a group; where lanes run along rows, chunks of rows.
+    # Rows for each thread group, which then loads a GEMV's vector once for all of them.
     step: Count = 1
-    # Consecutive elements that a thread takes at once, along the contiguous axis.
+    # Consecutive elements that a thread takes at once. It must divide the contiguous axis at every shape.
     vectorize: Lanes = 1
-    # Chunks of a row that a thread loads before it computes. A chain keeps the first of these in registers.
+    # Such chunks that a thread loads before it computes.
     unroll: Count = 1
     # Blocks that share a row. A second kernel merges their results.
     split_k: Splits = 1

@@ -19,7 +19,7 @@ from tunery_rules.writing.rows import required_scan
 
 
 class ScanHint(RowGroupHint):
-    pass
+    """Running sums, products, maxima and minima. A float product has one warp to a row at most."""
 
 
 def _shape(scan: Scan) -> tuple[int, int]:

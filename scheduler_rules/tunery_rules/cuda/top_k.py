@@ -28,7 +28,7 @@ _Source = Callable[[Expr], tuple[Expr, Expr]]
 
 
 class TopKHint(RowGroupHint):
-    pass
+    """The largest or smallest k of each row."""
 
 
 def _shape(top: TopK) -> tuple[int, int]:

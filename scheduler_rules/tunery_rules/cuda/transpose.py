@@ -26,8 +26,11 @@ Length = Literal[4, 8, 16, 32, 64, 128]
 
 
 class TransposeHint(Hint):
+    """A kernel that reads across the lines that it writes, through a padded tile in shared memory."""
+
     # The tile: along the input's contiguous axis, and along the output's.
     block: tuple[Length, Length] = (32, 32)
+    # Threads in a block.
     thread: Threads = 256
     # Consecutive elements that a thread takes at once, as far as they divide each axis.
     vectorize: Lanes = 1

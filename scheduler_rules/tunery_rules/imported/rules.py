@@ -1,4 +1,7 @@
-"""The rules whose hint is a whole trace, for the canonical script. They propose nothing."""
+"""The rules whose hint is a whole trace, for the canonical script. They propose nothing.
+
+The ledger, the checks and the final then treat an imported record as any other candidate.
+"""
 
 from typing import Any, NoReturn
 
@@ -15,6 +18,9 @@ from tunery_rules.imported.replay import replay
 
 
 class TraceHint(Hint):
+    """A schedule from `tunery import`. The rule proposes nothing."""
+
+    # TVM's JSON trace, for the canonical script.
     trace: list[Any]
 
     @field_validator("trace")

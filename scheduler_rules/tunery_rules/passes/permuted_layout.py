@@ -1,4 +1,8 @@
-"""Moves the 16-byte chunks within each row of a shared tile, so that a column of them spans every bank."""
+"""Moves the 16-byte chunks within each row of a shared tile, so that a column of them spans every bank.
+
+The rule does this itself, and not by TVM's `InjectPermutedLayout`: one rewrite of a whole buffer can't be
+one-sided, and takes 8-bit tiles. On 16-bit tiles the two are equal.
+"""
 
 import math
 from collections.abc import Collection, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""From what has been measured to the next round's hints. `docs/search.md` gives the reasons."""
+"""From what has been measured to the next round's hints. `docs/explanation/search.md` has an outline."""
 
 import functools
 import json

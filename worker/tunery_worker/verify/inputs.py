@@ -1,4 +1,8 @@
-"""Seeded inputs, each kind made to expose one kind of fault. They are made from a recipe, without TVM."""
+"""Seeded inputs, each kind made to expose one kind of fault. They are made from a recipe, without TVM.
+
+Every candidate meets the negative kind, and not only finalists, or a slow kernel with a wrong maximum would
+be stored as `ok`.
+"""
 
 import functools
 import math

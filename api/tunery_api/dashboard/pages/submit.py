@@ -1,4 +1,8 @@
-"""The form that starts jobs. Any refusal comes back in the form, with all that was typed or uploaded."""
+"""The form that starts jobs. Any refusal comes back in the form, with all that was typed or uploaded.
+
+The page sends it by `fetch`, which covers a proxy's refusal and a dead server. The server fills it again too,
+for a browser without scripts.
+"""
 
 import contextlib
 from http import HTTPStatus

@@ -1,4 +1,8 @@
-"""Matrix products and convolutions."""
+"""Matrix products and convolutions.
+
+A transposed convolution is an ordinary one with channels for each phase of its stride. It then needs no rule
+of its own, and its input gets no zeros between its elements.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -25,15 +25,20 @@ SUM = Reducer((), (ZERO,), lambda totals, terms: [totals[0] + terms[0]], None, "
 
 
 class AttentionHint(Hint):
-    # What the vectors of scores run along. For "keys", the few queries of a task share one pass over them.
+    """Fused attention with an online softmax. All arithmetic is float32, and `exp` is computed in vectors."""
+
+    # The axis that vectors run along. `queries` packs each tile of keys and values. `keys` is for decoding: a
+    # task's few queries share one pass over keys and values, which are read in place.
     along: Literal["queries", "keys"] = "queries"
-    # A task's queries, and the keys that it takes at a time.
+    # A task's queries, and the keys that it takes at a time. The heads of a group count as queries.
     block: tuple[Extent, Extent] = (64, 64)
     # The register tile. Along queries: keys or columns, by queries. Along keys: queries, by columns.
     step: tuple[Extent, Extent] = (4, 8)
+    # Elements per vector. Along keys it must divide both head widths.
     vectorize: Lanes = 4
-    # Along keys: ask for the next keys and values during the arithmetic.
+    # Along keys: fetch the next keys and values during the arithmetic.
     prefetch: StrictBool = False
+    # Spread the tasks over the device's threads. One head's keys are never split among them.
     parallel: StrictBool = False
 
 

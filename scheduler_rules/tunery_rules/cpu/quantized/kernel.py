@@ -26,7 +26,17 @@ from tunery_rules.writing.epilogue import written_through
 
 
 class QuantizedHint(WeightsHint):
-    # How many bytes ahead packed weights are asked for.
+    """Quantised products. The weights are unpacked in registers, and `vectorize` counts 32-bit lanes.
+
+    Integers are multiplied by `vpdpbusd` with VNNI, by `pmaddubsw` or `pmaddwd` on other x86, and by `sdot`
+    where an Arm has it. None can saturate. A result that uses VNNI or `sdot` says so in its target's `mattr`,
+    and its loader refuses a CPU without it.
+
+    Without `weight_transform`, each call lays the weights out again. That is fast where a column's codes lie
+    together, the first in the lowest bits, or where the columns are contiguous. Pack any other order.
+    """
+
+    # How many bytes ahead packed weights are prefetched.
     prefetch: Extent | None = None
 
 

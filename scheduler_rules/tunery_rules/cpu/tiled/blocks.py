@@ -28,8 +28,16 @@ from tunery_rules.writing.code import Code, ceil_div, extent_of, flattened, inte
 
 
 class PanelsHint(PackingHint, WeightsHint):
+    """Matrix products of any layout, batches, gated products, and convolutions with channels last.
+
+    Padding and dequantisation are computed as an operand is packed, and an epilogue as a tile is written.
+    """
+
+    # The operands that are packed. `b` is the one along the output's rows. An `a` that isn't packed is padded
+    # beforehand.
     cached_tensors: tuple[Literal["a", "b"], ...] = ("b",)
-    # The operand whose next part is fetched during the arithmetic.
+    # `a` fetches the next tile's rows during the arithmetic. `b` fetches the next step's, if a block takes
+    # all columns or the weights are packed ahead.
     prefetch: Literal["a", "b"] | None = None
 
 

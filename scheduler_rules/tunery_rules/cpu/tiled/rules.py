@@ -127,6 +127,14 @@ def schedule_panels(analysis: Analysis, device: Device, hint: PanelsHint) -> Sch
     return schedule_of(hint.finish(assembled(analysis, device, found, loops, packers)))
 
 
+class PlanesHint(TiledHint):
+    """Convolutions, depthwise ones and poolings with channels first, with any stride and dilation.
+
+    In `block` and `step`, rows are output channels. The columns of `block` are the image rows of a band, and
+    those of `step` are output positions. The weights are read in place.
+    """
+
+
 @remembered
 def _window(analysis: Analysis) -> Window:
     if (found := only_anchor(analysis)) is None or (window := window_of(found)) is None:
@@ -134,7 +142,7 @@ def _window(analysis: Analysis) -> Window:
     return window
 
 
-def propose_planes(analysis: Analysis, device: Device) -> Iterator[TiledHint]:
+def propose_planes(analysis: Analysis, device: Device) -> Iterator[PlanesHint]:
     window = _window(analysis)
     found, height = window.product, window.slides[0].axis.extent
     m, vector = found.extents[1], _vector(device, found, window.run(height))
@@ -144,7 +152,7 @@ def propose_planes(analysis: Analysis, device: Device) -> Iterator[TiledHint]:
     for threads in {1, device.threads}:
         for band in bands | {even_tile(height, 1, math.ceil(height / threads))} if threads > 1 else bands:
             for step in _register_tiles(device, vector, m, window.run(band)):
-                yield from TiledHint.each(
+                yield from PlanesHint.each(
                     block={(even_tile(m, step[0], m // parts), band) for parts in (1, threads)},
                     step=[step],
                     vectorize=[vector],
@@ -153,23 +161,23 @@ def propose_planes(analysis: Analysis, device: Device) -> Iterator[TiledHint]:
                 )
 
 
-def _banded(window: Window, hint: TiledHint) -> TiledHint:
+def _banded(window: Window, hint: PlanesHint) -> PlanesHint:
     return hint.model_copy(
         update={"block": (hint.block[0], min(hint.block[1], window.slides[0].axis.extent))}
     )
 
 
-def estimate_planes(analysis: Analysis, device: Device, hint: TiledHint) -> float:
+def estimate_planes(analysis: Analysis, device: Device, hint: PlanesHint) -> float:
     window = _window(analysis)
     hint.vectors(device, window.product.dtype)
     return cost.planes_seconds(device, window, _banded(window, hint))
 
 
-def schedule_planes(analysis: Analysis, device: Device, hint: TiledHint) -> Schedule:
+def schedule_planes(analysis: Analysis, device: Device, hint: PlanesHint) -> Schedule:
     window = _window(analysis)
     loops = write_planes(window, _banded(window, hint))
     return schedule_of(hint.finish(assembled(analysis, device, window.product, loops)))
 
 
 PANELS = Rule("cpu_panels", "cpu", PanelsHint, propose_panels, estimate_panels, schedule_panels)
-PLANES = Rule("cpu_planes", "cpu", TiledHint, propose_planes, estimate_planes, schedule_planes)
+PLANES = Rule("cpu_planes", "cpu", PlanesHint, propose_planes, estimate_planes, schedule_planes)

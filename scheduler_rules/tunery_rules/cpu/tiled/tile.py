@@ -1,4 +1,8 @@
-"""The register tile, and the walk over tiles that both tiled rules share."""
+"""The register tile, and the walk over tiles that both tiled rules share.
+
+The tile is a function of its own. Otherwise LLVM may spill its totals to keep an epilogue's operands in
+registers, which halves its speed.
+"""
 
 import contextlib
 import math

@@ -22,23 +22,38 @@ class AttentionHint(Hint):
 
 
 class PlainHint(AttentionHint):
+    """Fused attention in any dtype and on any card, without tensor cores."""
+
     # The threads that share a query.
     reduce_thread: Literal[8, 16, 32] = 16
 
 
 class TensorHint(AttentionHint):
     block: tuple[Length, Length] = (64, 32)
+    # Tiles of keys and values in shared memory at once.
     pipeline_stage: Stages = 2
     # Whether the queries stay in shared memory, and not in registers.
     stage_queries: StrictBool = True
 
 
 class MmaHint(TensorHint):
+    """Fused attention in float16 and bfloat16 by `mma.sync`, from sm_80.
+
+    If the script doesn't round the softmax's weights to 16 bits, each is split into two float16 numbers, or
+    three of bfloat16, and the second product runs once for each.
+    """
+
     # A warp's queries and keys. Warps that share queries merge their results at the end.
     warp: tuple[Length, Length] = (16, 32)
 
 
 class WgmmaHint(TensorHint):
+    """Fused attention in float16 and bfloat16 by `wgmma`, on an H100 or H200.
+
+    TMA must fit the keys and values, so it takes no paged cache.
+    """
+
+    # The keys are never split among blocks.
     split_k: Literal[1] = 1
-    # There is one block for each multiprocessor, and it takes several tiles of queries in turn.
+    # One block for each multiprocessor takes several tiles of queries. It needs `stage_queries` false.
     persistent: StrictBool = False

@@ -2,6 +2,8 @@
 
 A warpgroup starts one tile's dots and the weighted values of the tile before it together, and works out the
 softmax while the second of these products runs.
+
+Warpgroups don't take turns to start their products: on an H200 that gained at most 2%, and lost up to 7%.
 """
 
 import contextlib

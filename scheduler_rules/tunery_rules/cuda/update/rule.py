@@ -36,18 +36,26 @@ _MANY = 1 << 14
 
 
 class UpdateHint(Hint):
+    """Scatters, updates in place, stores under a condition and segment sums.
+
+    One element's terms are never shared among threads, so a histogram with few bins can't fill a card. With a
+    symbolic number of iterations, a small call searches for duplicates and a large one sorts.
+    """
+
     # Threads in a block.
     thread: Literal[32, 64, 128, 256, 512, 1024] = 128
     # Consecutive columns that a thread takes at once, as far as that divides their number.
     vectorize: Lanes = 1
-    # How iterations that may write one element keep their order: one thread runs them all, or each thread
-    # searches for its duplicates, or they are sorted first.
+    # How stores to one element keep their order. `search`: each thread looks through all indices. `sort`: a
+    # merge sort comes first, with a kernel for every factor of 32. `serial`: one thread runs all iterations
+    # of its columns.
     duplicates: Method = "sort"
     # How many warps share the search for the last store under a condition.
     split_k: Splits = 1
-    # Who takes a segment of single elements.
+    # For single elements: `warp` loads 32 terms of a segment at once, and `thread` gives each segment one
+    # thread.
     segments: Literal["thread", "warp"] = "thread"
-    # Work out library functions that many iterations share once, in a kernel ahead of them.
+    # Compute a function such as `sin` once, in a kernel of its own, where iterations share its argument.
     tables: StrictBool = False
 
 
