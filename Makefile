@@ -64,6 +64,7 @@ lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy --explicit-package-bases docs/tools
 	$(BIN)/lint-imports
 
 bench-libraries: torch

@@ -45,8 +45,7 @@ def meanings(cls: type) -> dict[str, str]:
 
 def fields_table(cls: type, defaults: bool = True, named: Callable[[str], str] = str) -> str:
     with warnings.catch_warnings(action="ignore"):
-        mode = "validation" if defaults else "serialization"
-        schema = TypeAdapter(cls).json_schema(by_alias=False, mode=mode)  # type: ignore[arg-type]
+        schema = TypeAdapter(cls).json_schema(by_alias=False)
     meaning, rows = meanings(cls), []
     for name, field in schema["properties"].items():
         default = "required" if name in schema.get("required", ()) else _default(field.get("default"))
@@ -67,4 +66,5 @@ def _type(schema: Json) -> str:
     if "minimum" in schema and schema.get("maximum", _LARGE) < _LARGE:
         steps = f" by {schema['multipleOf']}" if "multipleOf" in schema else ""
         return f"{schema['minimum']} to {schema['maximum']}{steps}"
-    return kind_of(schema).text
+    # Pydantic puts the module before a name that two classes have.
+    return kind_of(schema).text.replace(" or ", ", ").replace("tunery__result__", "")

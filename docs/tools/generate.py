@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 import typer
 from fastapi import FastAPI
+from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
 import tunery
@@ -18,7 +19,7 @@ from tunery.cli import app
 from tunery.packed import PackedKernel
 from tunery.pytorch.options import Options
 from tunery_api import openapi
-from tunery_api.routes import ROUTERS
+from tunery_api.routes import ROUTERS, admin
 from tunery_core import races, tuned_models, upkeep, wire
 from tunery_core.gpus import catalogue
 from tunery_core.settings import Settings
@@ -28,7 +29,7 @@ FOLDER = Path(__file__).parents[1] / "generated"
 _HEADER = "<!-- Generated from the code by `make docs`. Edit the docstrings and comments, not this file. -->"
 _REPLIES = (
     *(wire.Job, wire.Result, wire.Trial, wire.Batch, wire.Explanation, wire.Worker),
-    *(races.Races, tuned_models.Model, upkeep.Change, upkeep.Stale),
+    *(races.Races, tuned_models.Model, wire.Lookup, upkeep.Change, upkeep.Stale, upkeep.Withdrawal),
 )
 
 
@@ -45,14 +46,16 @@ def _commands(group: Any, prefix: str) -> Iterator[str]:
             yield from _commands(command, path)
             continue
         context = typer.Context(command)
-        yield from (
-            f"## {path}",
-            f"`{' '.join([path, *command.collect_usage_pieces(context)])}`",
-            command.help,
-        )
+        usage = re.sub("[{}]", "", " ".join([path, *command.collect_usage_pieces(context)]))
+        yield from (f"## {path}", f"`{usage}`", command.help)
         records = filter(None, (param.get_help_record(context) for param in command.params))
-        if rows := [(f"`{spelling}`", " ".join(meaning.split())) for spelling, meaning in records]:
+        if rows := [(f"`{_plain(spelling)}`", " ".join(meaning.split())) for spelling, meaning in records]:
             yield table(["argument", "meaning"], rows)
+
+
+def _plain(spelling: str) -> str:
+    """Typer writes a type after each name, which an argument doesn't need."""
+    return spelling if spelling.startswith("-") else spelling.split()[0]
 
 
 def hints() -> Iterator[str]:
@@ -100,7 +103,8 @@ def _callable(heading: str, function: Callable[..., Any]) -> Iterator[str]:
 
 
 def rest() -> Iterator[str]:
-    server = FastAPI()
+    server = FastAPI(generate_unique_id_function=lambda route: route.name)
+    for_admins = {route.name for route in admin.router.routes if isinstance(route, APIRoute)}
     for router in ROUTERS:
         server.include_router(router)
     openapi.complete(document := server.openapi())
@@ -115,8 +119,9 @@ def rest() -> Iterator[str]:
             if body:
                 takes = f"`{{{', '.join(document['components']['schemas'][body]['properties'])}}}`"
             reply = _named_in(next(iter(route["responses"].values())))
-            does = " ".join(route.get("description", "").split())
-            rows.append((f"`{method.upper()} {path}`", takes, re.sub(r"_(\w+)_$", r" of \1", reply), does))
+            does = "For admins. " * (route["operationId"] in for_admins)
+            does += " ".join(route.get("description", "").split())
+            rows.append((f"`{method.upper()} {path}`", takes, reply, does))
     yield from ("## Routes", table(["route", "query, or JSON body", "reply", "notes"], rows))
     yield from ("## JobRequest", fields_table(wire.JobRequest))
     for reply_class in _REPLIES:
@@ -125,7 +130,8 @@ def rest() -> Iterator[str]:
 
 def _named_in(part: object) -> str:
     found = re.search(r"#/components/schemas/(\w+)", json.dumps(part))
-    return found[1] if found else ""
+    name = found[1] if found else ""
+    return re.sub(r"^Page_(\w+)_$", r"Page of \1", re.sub(r"Annotated_\w+", "Entry_", name))
 
 
 def settings() -> Iterator[str]:

@@ -12,7 +12,7 @@ class KernelReport:
 
     # The module's functions that are this kernel.
     functions: tuple[str, ...]
-    # Its output's shape and dtype.
+    # Its output's shape.
     output: str
     # How often one run of the model calls it.
     calls: int
