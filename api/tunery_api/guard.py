@@ -1,7 +1,7 @@
 """Who is asking, and whether they may. A route that is not listed as public needs a caller.
 
-Every request counts the tokens that are made, revoked and expired, by a query that simultaneous requests
-share. A cache that is kept for a time would let a revoked token through.
+Each request checks whether any token has been made, revoked or has expired, by one query that simultaneous
+requests share. A cache with a time to live would let a revoked token through.
 """
 
 import contextlib

@@ -36,7 +36,7 @@ Tuned = Result | ResultSet
 
 
 class Client:
-    """The same calls as the functions above, for the server at `url`.
+    """`tune`, `best`, `explain`, `tune_module` and `apply_best`, for the server at `url`.
 
     Without `url` it asks `TUNERY_SERVER`, or else works in this process. Its jobs go to `project`, or else to
     `TUNERY_PROJECT`.

@@ -36,7 +36,7 @@ Trials = Annotated[
 Seconds = Annotated[
     float | None,
     typer.Option(
-        help="Begin no trial after this long, once one has passed. Alone, it lifts the limit on trials."
+        help="Begin no trial after this long, if any has succeeded. Alone, it lifts the limit on trials."
     ),
 ]
 Hints = Annotated[

@@ -39,7 +39,8 @@ class Result(wire.Result):
         writes in place. It takes the original layouts; with `packed`, what its `pack(position, array)` makes
         of them. An emulated result runs in the emulator, and a plan is refused.
 
-        If neither `TVM_NUM_THREADS` nor `OMP_NUM_THREADS` is set, it sets the first to the number of cores.
+        If neither `TVM_NUM_THREADS` nor `OMP_NUM_THREADS` is set, it sets the first to the number of
+        physical cores.
         """
         from tunery.kernel import build
         from tunery.packed import PackedKernel
@@ -47,7 +48,7 @@ class Result(wire.Result):
         return PackedKernel(self) if packed else build(self)
 
     def save(self, folder: str | os.PathLike[str], name: str = "kernel") -> Path:
-        """Writes the script, the source and a library, and returns the loader's path. That needs no Tunery.
+        """Writes the script, the source and a library. Returns the path of a loader that needs no Tunery.
 
         `name` is cut down to ASCII letters, digits and `_`. A save is all or nothing: after a kill the loader
         runs the old kernel or the new one, perhaps from a hidden folder `.tunery-...`, which the next save

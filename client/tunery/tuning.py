@@ -109,9 +109,9 @@ def best(
 ) -> None:
     """Look up the best of each function or model. Never tunes.
 
-    A model is checked as `tune` checks it. If one of its kernels lacks a result at some size, no library is
-    written and the exit status is 1. `--json` prints a line for each result; a model's also have their
-    kernel's `name`, `calls` and `share`.
+    A model is checked as `tune` checks it. If a kernel that can be tuned lacks a result at some size, no
+    library is written and the exit status is 1. `--json` prints a line for each result; a model's also have
+    their kernel's `name`, `calls` and `share`.
     """
     asked = {"target": target, "emulate": emulate, "pack": pack}
     raise typer.Exit(look_up_files(files, function, shape, inputs, asked, keep_going, output, as_json).status)

@@ -1,4 +1,7 @@
-"""8-bit floats as bytes, with their casts spelled out. TVM's own conversions differ from target to target."""
+"""8-bit floats as bytes, with their casts spelled out. TVM's own conversions differ from target to target.
+
+CUDA's saturate. With these, the reference, the CPU and every GPU round and overflow alike.
+"""
 
 from collections.abc import Mapping
 from typing import Any

@@ -42,7 +42,7 @@ class Races(Frozen):
     # The winner's hint.
     winner: Json
     # It was the `fastest`; it was the `standing` best, and nothing beat it clearly; its timing from a `quiet`
-    # machine counted; or the job `asked` for certain hints.
+    # machine counted; or the job `asked` for certain hints, and the standing best stays.
     why: Reason
     # What the winner was ranked by.
     latency_ms: Milliseconds

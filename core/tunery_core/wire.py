@@ -155,7 +155,7 @@ class BriefResult(Frozen):
     coverage: float | None = None
     # For a plan, the reason.
     why_unchecked: str | None = Field(default=None, repr=False)
-    # The positions of the parameters that it writes.
+    # The positions of the parameters that it writes. A scheduled script may hide them behind views.
     outputs: list[int] = Field(repr=False)
     # The TVM target that it is compiled for.
     target: Json = Field(repr=False)
@@ -300,7 +300,7 @@ class Trial(Frozen):
     versions: dict[str, str]
     # A hash of its code.
     code: str | None = None
-    # On a GPU, the most that any of its kernels takes.
+    # On a GPU, the most `registers`, `spill_bytes`, `local_bytes` and `shared_bytes` of any of its kernels.
     resources: Resources | None = None
     # Whatever its rule has to tell about the schedule.
     facts: JsonValue = None
@@ -388,9 +388,9 @@ class Explanation(Frozen):
     blocks: list[Json]
     # By rule, why that has no hint.
     not_applicable: dict[str, str]
-    # The first 20.
+    # The first 20, each with its `hint`, `estimated_ms` and the `group` that it governs.
     hints: list[Candidate]
-    # If there are several.
+    # If there are several: each one's `name`, `blocks`, `default` hint and first `candidates`.
     groups: list[Group] = []
     # What was set aside in reading the function, such as its thread bindings.
     notice: str | None = None

@@ -1,6 +1,9 @@
 """Reads the database as a dump's entries, a page at a time.
 
 No transaction lasts from page to page. Instead a dump holds the jobs that had ended when it began.
+
+A result whose own job is another project's, or was deleted, comes under a stand-in job of the sender `dump`.
+So a dump holds every best and withdrawal that its projects see, with no new kind of entry.
 """
 
 import re

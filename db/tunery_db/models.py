@@ -2,7 +2,7 @@
 
 A writer locks the kernels' workloads, and then takes its turn at the project's models.
 
-It names their jobs without a foreign key, so that a dump needn't hold the jobs that the database answered.
+A row names its kernels' jobs without a foreign key, so a dump needn't hold jobs that the database answered.
 """
 
 from collections.abc import Collection, Sequence

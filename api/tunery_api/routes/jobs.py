@@ -48,8 +48,9 @@ router = exact_router()
 async def submit_job(request: Request, response: Response, service: Tunery, caller: Submitter) -> Job:
     """202 for a new job, or 200 for an answer from the database, with `Location`.
 
-    A body that is no JSON is the script itself, with options in the query. With your own inputs it is a
-    multipart form: the files `script` and `inputs`, and options in the query or as JSON in `options`.
+    With a content type other than JSON, the body is the script itself, and options go in the query. With your
+    own inputs it is a multipart form: the files `script` and `inputs`, and options in the query or as JSON in
+    `options`.
     """
     job: Job = await (
         request.app.state.intake.handle_upload(request, functools.partial(service.submit, caller=caller))

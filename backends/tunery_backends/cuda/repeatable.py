@@ -2,7 +2,7 @@
 
 NVRTC orders some of its work by addresses, so now and then it gives a source other, equivalent instructions.
 
-So it runs in a program whose heap is at a fixed address; containers forbid turning off address randomisation.
+Here it runs in a program whose heap is at a fixed address, since containers forbid turning off ASLR.
 """
 
 import functools

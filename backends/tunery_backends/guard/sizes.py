@@ -1,6 +1,6 @@
 """The sizes for which a result is valid: its function stays in bounds, and its schedule within 32 bits.
 
-They are derived from its workload's script, and not stored, so results of earlier releases need no migration.
+They are derived from the workload's script, and not stored, so results of earlier releases need no migration.
 """
 
 import functools

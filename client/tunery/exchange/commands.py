@@ -27,9 +27,10 @@ def export(folder: Folder, target: Target = "auto", as_json: AsJson = False) -> 
     Where a best has no trace, a job tries up to eight hints that have one, and their winner is exported. That
     needs a worker, and the role `submit`. A symbolic function is exported at its largest shape.
 
-    Left out, each with its reason: a GPU's results unless they were imported; packed, emulated and withdrawn
-    ones; schedules that stock TVM may miscompile; and functions with stale `T.reads` or `T.writes`, or with
-    an attribute that is no plain constant.
+    Packed, emulated and withdrawn results are never exported. Also left out, each with its reason: a GPU's
+    results unless they were imported; schedules that stock TVM may miscompile, or that need a pass
+    configuration; and functions with stale `T.reads` or `T.writes`, or with an attribute that is not a plain
+    constant.
 
     `tunery_export.json` in the folder lists each workload. An earlier export is replaced, and a folder with
     anyone else's records is refused. The exit status is 1 if nothing was exported.

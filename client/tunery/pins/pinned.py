@@ -1,6 +1,6 @@
 """Answers lookups from a lock's results, as a backend does from the database.
 
-A pinned model so takes the path of any other, with its check.
+So a pinned model takes the same path as any other, and gets the same check.
 """
 
 import re

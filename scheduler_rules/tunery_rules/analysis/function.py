@@ -1,4 +1,8 @@
-"""The graph of a function, or of one group of its operations, at one shape."""
+"""The graph of a function, or of one group of its operations, at one shape.
+
+The general rules and imported traces take the function as it was written, so a CPU's reference also checks
+the flattening. A reference on a GPU, or for a sample of the grid, uses the flattened function.
+"""
 
 import functools
 from collections import defaultdict

@@ -32,8 +32,8 @@ _BY_PRIMITIVES = 1.15
 class ContractionHint(PackingHint):
     """Products and convolutions as one implicit GEMM, by TVM's schedule primitives alone.
 
-    `cpu_panels` and `cpu_planes` are often faster, but its results have a trace that stock TVM can replay.
-    It takes the whole function, so other products get the largest one's tiles.
+    `cpu_panels` and `cpu_planes` are often faster, but leave no trace for stock TVM to replay.
+    This rule takes the whole function, so other products get the largest one's tiles.
     """
 
 

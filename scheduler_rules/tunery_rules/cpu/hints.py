@@ -37,7 +37,8 @@ class CpuHint(Hint):
 class TiledHint(CpuHint):
     # Rows and columns of the output that one thread's task computes.
     block: tuple[Extent, Extent]
-    # Rows and columns of the tile that is held in registers. It must divide `block`.
+    # Rows and columns of the tile that is held in registers. It must divide `block`; in `cpu_planes`, only
+    # its rows must.
     step: tuple[Extent, Extent]
     # Elements per vector. It must divide the columns of `step`.
     vectorize: Lanes

@@ -47,7 +47,8 @@ class ReductionHint(Hint):
     thread: Threads = 1
     # Threads in a thread group, which share its rows.
     reduce_thread: Threads = 32
-    # Rows for each thread group, which then loads a GEMV's vector once for all of them.
+    # Rows for each thread group, which then loads a GEMV's vector once for all of them. Where a spatial
+    # axis is contiguous, it counts chunks of rows.
     step: Count = 1
     # Consecutive elements that a thread takes at once. It must divide the contiguous axis at every shape.
     vectorize: Lanes = 1

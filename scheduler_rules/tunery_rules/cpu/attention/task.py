@@ -24,6 +24,7 @@ ZERO = tirx.const(0, "float32")
 SUM = Reducer((), (ZERO,), lambda totals, terms: [totals[0] + terms[0]], None, "sum")
 
 
+# Along queries, a row's maximum and sum stay in one lane, and keys and values need no transposing.
 class AttentionHint(Hint):
     """Fused attention with an online softmax. All arithmetic is float32, and `exp` is computed in vectors."""
 

@@ -106,10 +106,10 @@ class TensorHint(ProductHint):
 
 
 class WmmaHint(TensorHint):
-    """Products and convolutions by WMMA, on float16, bfloat16 or 8-bit integers of one sign.
+    """Products and convolutions by WMMA, on float16, bfloat16 or 8-bit integers of one signedness.
 
     `a` is the operand that has the output's rows, and `b` has its columns. A quantised weight is expanded
-    before shared memory, and sums by groups are not taken.
+    before shared memory, and sums by groups are not taken. Gated products are as for `cuda_mma`.
     """
 
     family = "wmma"
@@ -144,10 +144,12 @@ class MmaHint(TensorHint):
 class WgmmaHint(ProductHint):
     """Products and convolutions by `wgmma`, on an H100 or H200. Sums are float32 or int32.
 
-    `wgmma` reads 8-bit tiles only along k, so store such weights as N by K; any other operand is transposed
-    in registers. A gated product is one launch if a warpgroup takes all of the block's columns: a multiple of
-    32, or of 128 if `b` runs along them. There are no packed operands, sums by groups, clusters, multicast or
-    TMA stores.
+    `wgmma` reads 8-bit tiles only along k, so store such weights as N by K. An 8-bit operand that runs
+    across k goes without TMA, and is transposed in registers.
+
+    A gated product is one launch if a warpgroup takes all of the block's columns: a multiple of 32, or of 128
+    if `b` runs along them. There are no packed operands, sums by groups, clusters, multicast or TMA stores,
+    and a block's tensor cores are idle during its epilogue.
     """
 
     sameness: ClassVar[Mapping[str, float]] = {"block": 12, "warpgroup": 3, "use_tma": 3}
