@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunery.backend import Backend, default_backend, follow, inputs_for, submitted
-from tunery.fallback import fallback_notice
+from tunery.job_notices import notices
 from tunery.models.report import ModelReport
 from tunery.result import Result, ResultSet
 from tunery.scripts import script_of
@@ -101,7 +101,7 @@ class Client:
                 logging.getLogger("tunery").warning("%s: %s", function.name, function.notice)
             finished = [follow(self._backend, job) for job in jobs]
         for request, job in zip(every, finished, strict=True):
-            if notice := fallback_notice(self._backend, request, job):
+            for notice in notices(self._backend, request, job):
                 logging.getLogger("tunery").warning("%s: %s", job.name, notice)
         ended = iter(finished)
         tuned: dict[str, Tuned] = {}
@@ -207,6 +207,8 @@ class Client:
         report: Callable[[ModelReport], object] | None = None,
     ) -> Any:
         """A Relax pass that does what `tune_module` does, with the results known now. It never tunes.
+
+        It also takes an ExportedProgram.
 
         Where a fused kernel has no result and its parts have, it takes those. It sets `attrs["target"]` if
         any kernel has a result. `report` is called with a `ModelReport`, in place of printing the misses.

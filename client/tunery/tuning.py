@@ -11,8 +11,8 @@ import typer
 from tunery import display, options
 from tunery.admin import AsJson
 from tunery.backend import default_backend, follow, inputs_for, submitted
-from tunery.fallback import fallback_notice
 from tunery.folder import check_folder
+from tunery.job_notices import notices
 from tunery.models.report import ModelReport
 from tunery.projects import job_project
 from tunery.result import Result as Tuned
@@ -88,7 +88,7 @@ def tune(
                 name = display.label(subject.label, request.shape or {})
                 job = next(pending) if no_wait else watch(name, next(pending))
                 failed |= report(name, job, as_json)
-                if notice := fallback_notice(backend, request, job):
+                for notice in notices(backend, request, job):
                     display.err.print(f"{name}: {notice}")
                 results.append(job.best)
             failed |= not _saved(subject, results, output, as_json)

@@ -142,10 +142,13 @@ def settings() -> Iterator[str]:
     yield "`CUDA_VISIBLE_DEVICES` limits the GPUs, and `TUNERY_UNCONFINED=1` turns confinement off."
     yield "## The GPU catalogue"
     yield "Rates are published peaks, dense and with float32 sums. They only feed the estimates."
-    shown = ("model", "arch", "multiprocessors", "shared_bytes_per_block", "l2_bytes", "bandwidth_gbs")
-    columns = (*shown, "fp32_tflops", "tensor_tflops")
-    rows = ([f"`{name}`", *(getattr(gpu, column) for column in columns)] for name, gpu in catalogue().items())
-    yield table(["target", *columns], rows)
+    heads = ("multiprocessors", "shared KiB per block", "L2 MiB", "GB/s", "fp32 TFLOPS", "fp16 tensor TFLOPS")
+    rows = []
+    for name, gpu in catalogue().items():
+        sizes = gpu.multiprocessors, gpu.shared_bytes_per_block / 2**10, gpu.l2_bytes / 2**20
+        figures = (*sizes, gpu.bandwidth_gbs, gpu.fp32_tflops, gpu.tensor_tflops)
+        rows.append([f"`{name}`", gpu.model, f"sm_{gpu.arch}", *(f"{figure:g}" for figure in figures)])
+    yield table(["target", "model", "arch", *heads], rows)
 
 
 def pages() -> dict[Path, str]:

@@ -3,8 +3,10 @@
 import functools
 import math
 import re
+import traceback
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -70,6 +72,17 @@ def _as_written(rule: Rule[Any]) -> Rule[Any]:
     return replace(rule, propose=propose, estimate=estimate, schedule=unflattened(rule.schedule))
 
 
+def _place(error: Exception, rule: Rule[Any]) -> str:
+    """The last line of the rule's own files that led to the error."""
+    modules = {getattr(step, "__module__", None) for step in (rule.propose, rule.estimate, rule.schedule)}
+    own = [
+        f" at line {line} of {Path(frame.f_code.co_filename).name}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__") in modules
+    ]
+    return own[-1] if own else ""
+
+
 def _guarded(rule: Rule[Any]) -> Rule[Any]:
     """Another package's fault is its own refusal, and spoils no other rule's search."""
 
@@ -80,7 +93,7 @@ def _guarded(rule: Rule[Any]) -> Rule[Any]:
             except refusal:
                 raise
             except Exception as error:
-                raise refusal(f"{rule.name} failed: {summarize(error)}") from None
+                raise refusal(f"{rule.name} failed{_place(error, rule)}: {summarize(error)}") from None
 
         return guarded
 

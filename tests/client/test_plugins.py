@@ -1,6 +1,7 @@
 """The example plugin, installed where a worker finds it and the server does not."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -140,4 +141,25 @@ def test_a_plugins_fault_spoils_no_other_rule(tmp_path):
     for name in ("cpu_none", "cpu_negative", "cpu_strange"):
         assert f"{name} failed" in found["not_applicable"][name]
     # TVM's own message comes after a print of the whole module.
-    assert "cannot be parallelized" in found["not_applicable"]["cpu_refused"]
+    assert re.search(
+        r"at line \d+ of faulty.py: .*not a data parallel block iter", found["not_applicable"]["cpu_refused"]
+    )
+
+
+WRONG = """
+from tvm.s_tir import Schedule
+from tunery_rules.writing.code import Code, function_of
+
+def one_element(analysis, device, hint):
+    (code := Code({})).store(analysis.func.params[1], [0, 0], analysis.func.params[0][0, 0])
+    return Schedule(function_of(analysis.func, [code.kernel()], {}), enable_check=False)
+
+RULE = Rule("cpu_wrong", "cpu", Hint, lambda *_: [Hint()], lambda *_: 1e-9, one_element)
+"""
+
+
+def test_a_rule_whose_every_kernel_is_wrong_is_named(tmp_path):
+    script, path = ROOT / "examples/workloads/decaying_sum.py", package(tmp_path, "faulty:RULE", WRONG)
+    done = commands.run("tune", script, "--trials", 2, PYTHONPATH=path)
+    assert done.returncode == 0 and "cpu_general" in done.stdout
+    assert "every trial of cpu_wrong failed, the first as wrong_result: on random inputs, p1[" in done.stderr

@@ -159,18 +159,30 @@ def look_up_module(
 def lookup_pass(
     backend: Backend | Pinned, question: Question, shape: Shapes | None, report: Reporter, inputs: Any = None
 ) -> Any:
-    def apply(mod: Module, _: Any) -> Module:
-        scheduled, found = look_up_module(backend, mod, question, shape, inputs)
+    def apply(model: Any) -> Module:
+        scheduled, found = look_up_module(backend, model, question, shape, inputs)
         report(found)
-        has_target = len(found.misses) < len(found.kernels) or "target" in mod.attrs
+        has_target = len(found.misses) < len(found.kernels) or "target" in getattr(model, "attrs", ())
         return scheduled if has_target else scheduled.without_attr("target")
+
+    @tvm.transform.module_pass(opt_level=0, name="tunery.ApplyBest")
+    class OnModules:
+        def transform_module(self, mod: Module, _: Any) -> Module:
+            return apply(mod)
+
+    class ApplyBest(OnModules):
+        def __call__(self, model: Any) -> Module:
+            """TVM's own call takes only a module, and not an exported program."""
+            return (
+                tvm.transform.Pass.__call__(self, model) if isinstance(model, tvm.IRModule) else apply(model)
+            )
 
     # A bad shape is refused as the pass is made.
     points_of(shape)
     # Or they would come out of the pass as RuntimeError.
     for kind in (BadInput, TuningFailed):
         tvm_ffi.register_error(kind.__name__, kind)
-    return tvm.transform.module_pass(apply, opt_level=0, name="tunery.ApplyBest")
+    return ApplyBest()
 
 
 def _sources(model: Any) -> list[Source]:

@@ -150,7 +150,9 @@ def _of_kernels(programs: Sequence[Program], problems: Mapping[str, str]) -> dic
     """By label, the operators of the kernels that have these problems."""
     steps = (step for program in programs for step in program.steps if step.script in problems)
     return {
-        own: f"of its kernel, {problems[step.script]}" for step in steps for own in step.operators or [""]
+        own: f"its kernel is not used, since {problems[step.script]}"
+        for step in steps
+        for own in step.operators or [""]
     }
 
 

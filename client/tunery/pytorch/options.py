@@ -36,7 +36,7 @@ class Options(Input):
     target: Target | None = None
     # Check the kernels for the GPU that `target` names, in the emulator. The graph then runs in PyTorch.
     emulate: bool = False
-    # True prints each graph's table. A function is called with its `GraphReport`.
+    # True prints each graph's table. It may also be a function, which is called with its `GraphReport`.
     report: bool | Callable[[Any], object] = False
 
 
