@@ -22,7 +22,8 @@ PAGES = ["README.md", "CHANGELOG.md", *sorted(str(p.relative_to(ROOT)) for p in 
 @pytest.mark.thorough
 def test_the_readme(tmp_path):
     # `make test` is this very run, so here it only finds some tests.
-    made, tuned, compiled = manual.follow("README.md", tmp_path, ARGS="--collect-only tests/test_install.py")
+    settings = {"ARGS": "--collect-only tests/test_install.py", "MAKEFLAGS": ""}
+    made, tuned, compiled = manual.follow("README.md", tmp_path, **settings)
     assert re.search(r"Winner .*cpu_reduction.*\nTunery +[\d.]+ ms.*\nNumPy +[\d.]+ ms", made)
     assert "test_tunery_works_once_installed" in made
     assert re.search("cpu_panels|cpu_contraction", tuned) and "Tunery tuned a graph of 1 kernel " in compiled

@@ -63,4 +63,4 @@ def _assert_alike(shown, output):
 
 
 def _outline(line):
-    return _VARYING.sub("_", " ".join(line.split()))
+    return _VARYING.sub("_", " ".join(line.replace("(busy)", "").split()))
