@@ -24,7 +24,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tunery_core.wire import Candidate, Json
+from tunery_core.plans import Candidate
+from tunery_core.wire import Json
 from tunery_db.history import Precedent
 from tunery_worker.search.strategy import Search
 

@@ -2,10 +2,11 @@
 
 from tunery_backends.targets import Wanted
 from tunery_core.devices import Device
+from tunery_core.plans import Explanation, RuleInfo
 from tunery_core.sandbox.calls import Call
 from tunery_core.script.source import Prepared
 from tunery_core.shapes import Sizes
-from tunery_core.wire import Explanation, Frozen, Json, RuleInfo, Target, Workload
+from tunery_core.wire import Frozen, Json, Target, Workload
 
 
 class Script(Frozen):

@@ -10,11 +10,12 @@ from tunery_core.errors import BadInput
 from tunery_core.evaluate import shape_of
 from tunery_core.hint_json import group_hints, own_fields
 from tunery_core.ir import dtype_of, roles
+from tunery_core.plans import Explanation
 from tunery_core.sandbox.child import serve
 from tunery_core.script.bounds import index_ranges
 from tunery_core.script.parse import parse
 from tunery_core.script.read import read
-from tunery_core.wire import Explanation, Json
+from tunery_core.wire import Json
 from tunery_rules import BUILT_IN
 from tunery_rules.analysis.function import analyze
 from tunery_rules.explain import describe, explain

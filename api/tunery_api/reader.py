@@ -9,11 +9,12 @@ from tunery_api import calls
 from tunery_backends.targets import Wanted
 from tunery_core.devices import Device
 from tunery_core.errors import BadInput
+from tunery_core.plans import Explanation, RuleInfo
 from tunery_core.sandbox.calls import Answer, Call, Question
 from tunery_core.sandbox.parent import ChildFault, Sandbox
 from tunery_core.script.source import prepare
 from tunery_core.shapes import Sizes
-from tunery_core.wire import Explanation, Json, RuleInfo, Target, Workload
+from tunery_core.wire import Json, Target, Workload
 
 _SECONDS = 30
 _MEMORY_BYTES = 2 << 30

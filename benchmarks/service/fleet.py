@@ -13,8 +13,9 @@ from unittest import mock
 
 from benchmarks.service.lookups import DEVICE, ORDER
 from tests.support import servers
+from tunery_core.plans import Candidate, Plan
 from tunery_core.queue import open_delivery
-from tunery_core.wire import Candidate, Json, Plan
+from tunery_core.wire import Json
 from tunery_db import jobs
 from tunery_db.database import Database
 from tunery_db.records import Build, Outcome

@@ -5,7 +5,7 @@ from tunery.models.report import KernelReport, ModelReport
 from tunery.pins.gathering import pin
 from tunery.result import Result, ResultSet
 from tunery_core.errors import BadInput, Denied, Error, NotFound, TuningFailed, Unavailable
-from tunery_core.wire import Explanation
+from tunery_core.plans import Explanation
 
 __all__ = [
     "BadInput",

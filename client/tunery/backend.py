@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from tunery_core.devices import Device
 from tunery_core.dump.entries import Entry, Loaded, LoadRequest
 from tunery_core.errors import BadInput, Error
+from tunery_core.plans import Explanation, RuleInfo
 from tunery_core.settings import Settings, load_settings
 from tunery_core.tuned_models import ListedModel, ModelRequest
 from tunery_core.upkeep import (
@@ -31,7 +32,6 @@ from tunery_core.upkeep import (
 )
 from tunery_core.wire import (
     ExplainRequest,
-    Explanation,
     Exportable,
     Job,
     JobRequest,
@@ -42,7 +42,6 @@ from tunery_core.wire import (
     Question,
     Result,
     ResultIds,
-    RuleInfo,
     SizesRequest,
     Trial,
     TunedSizes,

@@ -15,19 +15,11 @@ from tunery.result import Result, ResultSet
 from tunery.scripts import script_of
 from tunery_core import limits
 from tunery_core.errors import BadInput, Error, TuningFailed
+from tunery_core.plans import Explanation
 from tunery_core.requests import job_requests, shapes_for
 from tunery_core.script.functions import Function, functions_of
 from tunery_core.settings import load_settings
-from tunery_core.wire import (
-    ExplainRequest,
-    Explanation,
-    Job,
-    JobRequest,
-    Json,
-    LookupRequest,
-    Question,
-    Target,
-)
+from tunery_core.wire import ExplainRequest, Job, JobRequest, Json, LookupRequest, Question, Target
 
 if TYPE_CHECKING:
     from tunery.pins.pinned import Pinned

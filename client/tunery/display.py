@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from tunery_core.coverage import sample_of, why_a_plan
+from tunery_core.plans import Explanation, RuleInfo
 from tunery_core.upkeep import Change, Fit, Stale
 from tunery_core.wire import (
     DEFAULT_PROJECT,
     BriefResult,
-    Explanation,
     Frozen,
     Job,
     Json,
     ListedJob,
     Result,
-    RuleInfo,
     Worker,
     percentage,
 )

@@ -15,12 +15,13 @@ from tunery_core import limits, upkeep, wire
 from tunery_core.devices import Device, local_cpu, local_instruction_sets
 from tunery_core.dump.entries import Entry, Loaded, LoadRequest
 from tunery_core.errors import BadInput, Unavailable
+from tunery_core.plans import RuleInfo
 from tunery_core.plugins import rule_entry_points
 from tunery_core.queue import LocalDelivery
 from tunery_core.sandbox.parent import Sandbox
 from tunery_core.settings import READINGS, Settings
 from tunery_core.tuned_models import ListedModel, ModelRequest
-from tunery_core.wire import Job, JobRequest, RuleInfo, Target, every_item
+from tunery_core.wire import Job, JobRequest, Target, every_item
 from tunery_db import fleet, jobs, names, tokens
 from tunery_db.database import Database, EmptyDatabase, NoDatabase
 from tunery_db.records import LOCAL, Caller, Order

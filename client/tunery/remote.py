@@ -17,6 +17,7 @@ from tunery_core.devices import Device
 from tunery_core.dump.entries import Entry, Loaded, LoadRequest
 from tunery_core.errors import BadInput, Denied, Error, NotFound, TooLarge, Unavailable
 from tunery_core.hosts import is_loopback
+from tunery_core.plans import Explanation, RuleInfo
 from tunery_core.tuned_models import ListedModel, ModelRequest
 from tunery_core.upkeep import (
     AuditEntry,
@@ -39,7 +40,6 @@ from tunery_core.upkeep import (
 from tunery_core.versions import tvm_version
 from tunery_core.wire import (
     ExplainRequest,
-    Explanation,
     Exportable,
     Item,
     Job,
@@ -51,7 +51,6 @@ from tunery_core.wire import (
     Question,
     Result,
     ResultIds,
-    RuleInfo,
     SizesRequest,
     Trial,
     TunedSizes,

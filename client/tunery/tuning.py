@@ -20,9 +20,10 @@ from tunery.result import ResultSet
 from tunery.scripts import is_onnx
 from tunery.subjects import ModelSubject, Subject, subjects_and_models_in, subjects_in
 from tunery_core.errors import BadInput, Error
+from tunery_core.plans import Explanation
 from tunery_core.requests import job_requests
 from tunery_core.settings import load_settings
-from tunery_core.wire import ExplainRequest, Explanation, Job, JobRequest, LookupRequest, Question, Result
+from tunery_core.wire import ExplainRequest, Job, JobRequest, LookupRequest, Question, Result
 
 Answer = TypeVar("Answer")
 

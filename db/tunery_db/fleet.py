@@ -12,8 +12,9 @@ import sqlalchemy as sa
 
 from tunery_core.devices import EMULATED, Device, Roster
 from tunery_core.gpus import catalogue, catalogue_device, emulated_device
+from tunery_core.plans import RuleInfo
 from tunery_core.upkeep import ListedDevice
-from tunery_core.wire import Json, Page, RuleInfo, Worker
+from tunery_core.wire import Json, Page, Worker
 from tunery_db.database import Database, Now
 from tunery_db.paging import page, where_given
 from tunery_db.records import Projects, moment

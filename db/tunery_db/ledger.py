@@ -17,9 +17,10 @@ import sqlalchemy as sa
 from tunery_core.devices import EMULATED, Device
 from tunery_core.errors import Error
 from tunery_core.hint_json import rules_in
+from tunery_core.plans import Candidate, RuleInfo
 from tunery_core.queue import queue_of
 from tunery_core.races import Races
-from tunery_core.wire import Candidate, RuleInfo, Workload
+from tunery_core.wire import Workload
 from tunery_db import audit, results, shapes, withdrawals
 from tunery_db.database import Database, Now
 from tunery_db.fleet import has_rules

@@ -13,12 +13,12 @@ from pydantic import JsonValue
 
 from tunery_core.devices import Device
 from tunery_core.errors import BadInput, Denied
+from tunery_core.plans import Candidate
 from tunery_core.shapes import Sizes
 from tunery_core.upkeep import Identity
 from tunery_core.wire import (
     ALL_PROJECTS,
     DEFAULT_PROJECT,
-    Candidate,
     Frozen,
     Json,
     Resources,

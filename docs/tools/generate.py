@@ -20,7 +20,7 @@ from tunery.packed import PackedKernel
 from tunery.pytorch.options import Options
 from tunery_api import openapi
 from tunery_api.routes import ROUTERS, admin
-from tunery_core import races, tuned_models, upkeep, wire
+from tunery_core import plans, races, tuned_models, upkeep, wire
 from tunery_core.gpus import catalogue
 from tunery_core.settings import Settings
 from tunery_rules import BUILT_IN, registry
@@ -28,7 +28,7 @@ from tunery_rules import BUILT_IN, registry
 FOLDER = Path(__file__).parents[1] / "generated"
 _HEADER = "<!-- Generated from the code by `make docs`. Edit the docstrings and comments, not this file. -->"
 _REPLIES = (
-    *(wire.Job, wire.Result, wire.Trial, wire.Batch, wire.Explanation, wire.Worker),
+    *(wire.Job, wire.Result, wire.Trial, wire.Batch, plans.Explanation, wire.Worker),
     *(races.Races, tuned_models.Model, wire.Lookup, upkeep.Change, upkeep.Stale, upkeep.Withdrawal),
 )
 

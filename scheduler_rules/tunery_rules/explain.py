@@ -1,8 +1,9 @@
 """An analysis and a plan as plain data, for `tunery explain`."""
 
 from tunery_core.devices import Device
+from tunery_core.plans import Explanation
 from tunery_core.traffic import touched_bytes
-from tunery_core.wire import Explanation, Json
+from tunery_core.wire import Json
 from tunery_rules.analysis.access import Access, Iterator
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.analysis.operation import Operation

@@ -14,8 +14,9 @@ from tunery_core.evaluate import Undecidable, shape_of
 from tunery_core.hint_json import group_hints, own_fields
 from tunery_core.ir import buffers
 from tunery_core.nodes import PrimFunc
+from tunery_core.plans import Candidate, Group, Plan
 from tunery_core.script.read import check_storage, fits_storage
-from tunery_core.wire import Candidate, Group, Json, Plan
+from tunery_core.wire import Json
 from tunery_rules.analysis.function import Analysis
 from tunery_rules.groups import Choice, Groups, groups_of
 from tunery_rules.hints import Hint, InvalidHint, NotApplicable, Rule, schedule_of

@@ -11,8 +11,8 @@ from pkgutil import resolve_name
 from typing import Any
 
 from tunery_core.errors import Error, summarize
+from tunery_core.plans import RuleInfo
 from tunery_core.plugins import rule_entry_points
-from tunery_core.wire import RuleInfo
 from tunery_rules import BUILT_IN
 from tunery_rules.cpu import rules as cpu
 from tunery_rules.cuda import rules as cuda

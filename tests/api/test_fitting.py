@@ -10,9 +10,9 @@ from tunery_api.service import Service
 from tunery_core.cost import counts_of
 from tunery_core.cpu.cost import CpuCosts, LoopNest
 from tunery_core.errors import BadInput
+from tunery_core.plans import Candidate
 from tunery_core.queue import LocalDelivery
 from tunery_core.upkeep import FitRequest
-from tunery_core.wire import Candidate
 from tunery_db import fleet, jobs
 from tunery_db.ledger import Ledger, order_of
 from tunery_db.records import Build, Outcome

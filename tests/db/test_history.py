@@ -8,7 +8,8 @@ import pytest
 
 from tests.support.orders import DEVICE, ORDER, PASSED, ROOT_USER, candidate, finish, ledger, order, winner
 from tunery_core.devices import cpu_device
-from tunery_core.wire import RuleInfo, every_item
+from tunery_core.plans import RuleInfo
+from tunery_core.wire import every_item
 from tunery_db import care, changes, fleet, jobs, libraries, results, shapes, tables, upgrades
 from tunery_db.ledger import Ledger
 from tunery_db.records import Rival

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from tests.support.orders import ORDER, winner
-from tunery_core.wire import Candidate, RuleInfo
+from tunery_core.plans import Candidate, RuleInfo
 from tunery_db import fleet, jobs
 from tunery_db.ledger import Ledger
 from tunery_db.records import Outcome

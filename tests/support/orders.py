@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from tunery_core.devices import cpu_device
-from tunery_core.wire import Candidate, Workload
+from tunery_core.plans import Candidate
+from tunery_core.wire import Workload
 from tunery_db.ledger import Ledger
 from tunery_db.records import Caller, Order, Outcome, Rival, Winner
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from tests.support import orders
 from tunery_core.coverage import trial_message
+from tunery_core.plans import Candidate
 from tunery_core.races import Entrant, Races, Standings
 from tunery_core.tuned_models import ModelRequest
 from tunery_core.versions import tvm_version
-from tunery_core.wire import Candidate
 from tunery_db import jobs
 from tunery_db.records import Build, Outcome
 from tunery_rules import RULES_VERSION

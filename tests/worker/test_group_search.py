@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from tunery_core.wire import Candidate, Group, Plan
+from tunery_core.plans import Candidate, Group, Plan
 from tunery_worker.search.groups import GroupSearch
 
 MILLISECONDS = {"main": 5.0, "second": 4.9, "tiny": 0.1}

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks import replay
 from benchmarks.replay import Timing
-from tunery_core.wire import Candidate
+from tunery_core.plans import Candidate
 from tunery_db.history import Precedent
 from tunery_worker.search.space import Space
 from tunery_worker.search.strategy import Search, round_size
@@ -58,7 +58,7 @@ def test_the_first_round_follows_the_policy_and_loads_no_model():
     code = """if True:
         import sys, tunery_worker.rounds as rounds
         assert "numpy" not in sys.modules
-        from tunery_core.wire import Candidate
+        from tunery_core.plans import Candidate
         from tunery_worker.search.strategy import Search
         assert Search([Candidate(hint={"rule": "r"})]).next_round([], 8)
         assert "sklearn" not in sys.modules"""

@@ -10,9 +10,10 @@ from pydantic import ConfigDict, JsonValue
 
 from tunery_backends.registry import BACKENDS
 from tunery_core.devices import Device
+from tunery_core.plans import Candidate, Plan, RuleInfo
 from tunery_core.sandbox.calls import Call
 from tunery_core.shapes import Sizes
-from tunery_core.wire import Candidate, Footprint, Frozen, Json, Plan, Result, RuleInfo
+from tunery_core.wire import Footprint, Frozen, Json, Result
 
 # Any function can have inputs of a plain kind. A hazard is for the arithmetic that it concerns.
 PlainKind = Literal["random", "integers", "negative", "positive", "fractional", "large", "tied"]

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from tunery_backends.registry import BACKENDS
 from tunery_core.coverage import trial_message
 from tunery_core.errors import BadInput
+from tunery_core.plans import Candidate, Plan
 from tunery_core.sandbox.parent import ChildFault, Sandbox
 from tunery_core.shapes import Sizes
-from tunery_core.wire import Candidate, Footprint, Json, Plan, Trial
+from tunery_core.wire import Footprint, Json, Trial
 from tunery_db.records import Build, Outcome, digest
 from tunery_worker import calls
 from tunery_worker.blame import Rejected, candidate_step, discreet, job_step

@@ -20,9 +20,10 @@ from tunery_core.gpus import arch_of
 from tunery_core.ir import same
 from tunery_core.nodes import PrimFunc
 from tunery_core.packing import packs_of
+from tunery_core.plans import Candidate, Plan
 from tunery_core.script.parse import parse, scheduled_script
 from tunery_core.tensors import Array
-from tunery_core.wire import Candidate, Footprint, Json, Plan
+from tunery_core.wire import Footprint, Json
 from tunery_rules import planning
 from tunery_rules.analysis.function import analyze
 from tunery_rules.hints import FACTS, InvalidHint

@@ -5,8 +5,9 @@ from fastapi import Request
 from tunery_api.openapi import documented_body
 from tunery_api.routes.parameters import Limit, Reader, Several, Tunery, exact_router
 from tunery_core.devices import Device
+from tunery_core.plans import RuleInfo
 from tunery_core.upkeep import Identity, ListedDevice
-from tunery_core.wire import Page, Question, RuleInfo, Worker
+from tunery_core.wire import Page, Question, Worker
 from tunery_db import fleet
 
 router = exact_router()

@@ -8,10 +8,10 @@ from tunery_api.bodies import query_options
 from tunery_api.openapi import documented_body, documented_query
 from tunery_api.routes.parameters import InProjects, Limit, Reader, Tunery, check_query, exact_router, handle
 from tunery_core import limits
+from tunery_core.plans import Explanation
 from tunery_core.wire import (
     BestRequest,
     ExplainRequest,
-    Explanation,
     Exportable,
     Lookup,
     LookupRequest,

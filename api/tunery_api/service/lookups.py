@@ -8,6 +8,7 @@ from pydantic_core import to_json
 from tunery_api.service.targets import Targets
 from tunery_backends.targets import NoGpu, listed_device
 from tunery_core.errors import BadInput, NotFound, TooLarge, Unavailable
+from tunery_core.plans import Explanation
 from tunery_core.queue import queue_of
 from tunery_core.script.source import prepare
 from tunery_core.shapes import by_position
@@ -15,7 +16,6 @@ from tunery_core.versions import tvm_version
 from tunery_core.wire import (
     BestRequest,
     ExplainRequest,
-    Explanation,
     Exportable,
     Lookup,
     LookupRequest,

@@ -11,14 +11,10 @@ from tunery_backends.targets import NoGpu, choose_device, device_to_emulate
 from tunery_core.devices import Device
 from tunery_core.errors import BadInput, NotFound
 from tunery_core.hint_json import rules_in
+from tunery_core.plans import RuleInfo
 from tunery_core.queue import Delivery
 from tunery_core.versions import tvm_version
-from tunery_core.wire import (
-    Json,
-    Question,
-    RuleInfo,
-    Target,
-)
+from tunery_core.wire import Json, Question, Target
 from tunery_db import fleet
 from tunery_db.database import Database
 from tunery_rules import BUILT_IN, RULES_VERSION, built_in_versions

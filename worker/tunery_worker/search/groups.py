@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from tunery_core.hint_json import group_hints
-from tunery_core.wire import Candidate, Group, Json, Plan
+from tunery_core.plans import Candidate, Group, Plan
+from tunery_core.wire import Json
 from tunery_db.history import Precedent
 from tunery_worker.search.strategy import Search, Timing
 

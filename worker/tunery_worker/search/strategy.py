@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from tunery_core.wire import Candidate, Json
+from tunery_core.plans import Candidate
+from tunery_core.wire import Json
 from tunery_db.history import Precedent
 from tunery_worker.search.space import Floats, Space
 
