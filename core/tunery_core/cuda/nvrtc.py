@@ -10,7 +10,7 @@ from tunery_core.cuda.program import TENSOR_MAP_BYTES, Binary
 from tunery_core.errors import Error
 from tunery_core.wire import Resources
 
-INSTALL = "install Tunery with its cuda extra: pip install '.[cuda]'"
+INSTALL = "install Tunery with its cuda extra: pip install 'tunery[cuda]'"
 OLDEST_ARCH = 75
 _PACKAGES = ("cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cuda-cccl")
 _SLOWDOWN = re.compile(r"\(C75\d\d\) (.*)")
