@@ -31,8 +31,8 @@ def test_the_readme(tmp_path):
 
 @pytest.mark.thorough
 def test_the_tutorial_of_a_kernel(tmp_path):
-    _, tuned, _, dashboard, *_ = manual.follow("docs/tutorials/kernel.md", tmp_path)
-    assert re.search("cpu_panels|cpu_contraction", tuned) and "dense" in dashboard
+    _, tuned, _, dashboard, *_ = manual.follow("docs/tutorials/kernel.md", tmp_path, ["Results", "dense"])
+    assert re.search("cpu_panels|cpu_contraction", tuned) and "<h2>Why it won</h2>" in dashboard
 
 
 @pytest.mark.thorough

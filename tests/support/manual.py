@@ -4,17 +4,20 @@
 other `python` is run. `text` is the output of the block before it.
 """
 
+import html
 import os
 import re
 import shlex
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import httpx
 
 from tests.support import commands
 from tests.support.samples import ROOT
+from tests.support.servers import wait_until
 
 # What differs between machines and runs: hints, rules, and any word with a digit, with its unit.
 _VARYING = re.compile(r"\{.*\}|cpu_\w+|[^\s,]*\d[^\s,]*(?: (?:[num]?s|trials?)\b)?")
@@ -26,8 +29,11 @@ def blocks_of(page):
     return re.findall(r"^```(\w*)\n(.*?)^```$", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
-def follow(page, folder, **settings):
-    """In a folder that looks like the checkout. Returns the output of each block that ran."""
+def follow(page, folder, clicks=(), **settings):
+    """In a folder that looks like the checkout. Returns the output of each block that ran.
+
+    That of `tunery serve` is the dashboard's page after `clicks`, which are the texts of links.
+    """
     for name in _LINKED:
         (folder / name).symlink_to(ROOT / name)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -43,7 +49,7 @@ def follow(page, folder, **settings):
             _assert_alike(text, outputs[-1])
         elif text.startswith("tunery serve"):
             with commands.daemon(*shlex.split(text, comments=True)[1:], ready=r"listening on (\S+)") as url:
-                outputs.append(httpx.get(url, trust_env=False).raise_for_status().text)
+                outputs.append(_browse(url, clicks))
         else:
             command = [*{"sh": ["bash", "-ec"], "python": [sys.executable, "-c"]}[language], text]
             # The Makefile works on the checkout itself.
@@ -54,6 +60,19 @@ def follow(page, folder, **settings):
             assert done.returncode == 0, f"{text}\n{done.stdout}"
             outputs.append(done.stdout)
     return outputs
+
+
+def _browse(url, clicks):
+    with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
+
+        def link(path, text):
+            return re.search(rf'href="([^"]+)"[^>]*>{text}</a>', client.get(path).raise_for_status().text)
+
+        path = "/"
+        for text in clicks:
+            # A server that has just started is still listing its results.
+            path = html.unescape(wait_until(partial(link, path, text))[1])
+        return client.get(path).raise_for_status().text
 
 
 def _assert_alike(shown, output):
