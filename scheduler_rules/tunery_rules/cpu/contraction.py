@@ -131,7 +131,9 @@ def _gemm_seconds(analysis: Analysis, device: Device, gemm: Gemm, hint: Contract
     for operand, moved, packed in zip((gemm.a, gemm.b), (a_bytes, b_bytes), hint.packed, strict=True):
         per_step += machine.traffic(device, moved * (1.5 if packed else 0.5), analysis.bytes)
         shuffled = reads_along_k(gemm, operand) == (operand is gemm.b)
-        cycles = moved / operand.itemsize * (0.4 if shuffled else 1 / hint.vectorize)
+        computing = producer.instructions / 2 if (producer := gemm.producers.get(operand.buffer)) else 0
+        each = (0.4 if shuffled else 1 / hint.vectorize) + computing / hint.vectorize
+        cycles = moved / operand.itemsize * each
         per_step += packed * cycles * machine.PACKING
     tasks = batch * math.ceil(m / rows) * math.ceil(n / columns)
     per_task = steps * per_step + machine.traffic(device, out_bytes, analysis.bytes) + 100 * machine.OVERHEAD

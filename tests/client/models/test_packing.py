@@ -13,11 +13,14 @@ from tvm.relax import op
 import tunery
 from tests.client.models.test_quantized import dynamic, in_blocks
 from tests.support.models import OnnxGraph, constant_bytes, onnx_runtime, relax_module, run
+from tests.support.samples import analysis_of
+from tunery_core.devices import cpu_device
 from tunery_core.script.parse import parse
 from tunery_models.graph import bindings, op_name
 from tunery_models.kernels import kernels_of
 from tunery_models.lowering import lower
 from tunery_models.onnx.file import load_onnx
+from tunery_rules import planning
 
 RNG = np.random.default_rng(0)
 
@@ -84,6 +87,17 @@ def test_a_tuned_model_also_serves_one_that_has_its_weights_as_parameters():
     assert [report.trials for report in reports] == [2, 0]
     assert tvm_ffi.structural_equal(*tuned) and tvm_ffi.structural_equal(looked_up(bound)[0], tuned[0])
     assert not looked_up(relax_module(op.matmul, x=[20, 60], w=[60, 36]))[1].misses
+
+
+@pytest.mark.parametrize("l2_kib", [512, 1024])
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+def test_decoding_the_weights_at_each_call_is_not_the_first_pick(isa, l2_kib, tmp_path):
+    g = OnnxGraph(x=("float32", [16, 512]))
+    model = load_onnx(g.save(tmp_path / "m.onnx", in_blocks(g, "x", 512, 1024, accuracy_level=0)), {})
+    (kernel,) = kernels_of(lower(model.module), {}, pack=True)
+    device = cpu_device("Test", isa, 2, l2_bytes=l2_kib << 10)
+    first = planning.plan(analysis_of(kernel.packable), device, pack=True).candidates[0].hint
+    assert first["rule"] == "cpu_quantized" and first["weight_transform"] == 1
 
 
 @pytest.mark.thorough

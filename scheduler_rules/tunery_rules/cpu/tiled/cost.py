@@ -69,6 +69,7 @@ def _panels_work(device: Device, found: Tiled, hint: PanelsHint, sums: int) -> W
     pack_a = across * m * k * (found.a_cycles / vector if found.a_read.step(found.k[-1]) == 1 else 1.5)
     fetch_b = machine.traffic(device, down * k * n * item, max(whole, device.l2_bytes * 2))
     pack_b = down * k * n * (2 / vector if found.b_step == 1 else 6 / vector if found.lies_along_k else 1.5)
+    pack_b += down * k * n * found.b_instructions / 2 / vector
     work = multiply * (1.005 if hint.prefetch else 1) * machine.ARITHMETIC + ends
     work += (pack_a / sums * hint.packed[0] + pack_b * (packed and not hint.packs)) * machine.PACKING
     work += fetch_a * (0.1 if hint.prefetch == "a" else 1 if hint.packed[0] else 0.4)

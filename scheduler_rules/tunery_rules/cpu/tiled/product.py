@@ -101,6 +101,11 @@ class Tiled:
         return 2 + instructions([] if self.a is None else [self.a]) / 2
 
     @functools.cached_property
+    def b_instructions(self) -> int:
+        """To work out one vector as it is packed, such as from its codes."""
+        return instructions([self.b])
+
+    @functools.cached_property
     def b_is_one_run(self) -> bool:
         """Does it lie in memory as rows of columns, in the order of `k`, with no gap?"""
         axes = (*self.k, self.n[-1])
