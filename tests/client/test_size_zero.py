@@ -55,7 +55,7 @@ def test_every_rule_gives_numpys_answer_at_size_zero(name, device, tmp_path):
 @pytest.mark.parametrize("rows", [16, 32])
 def test_a_scratch_array_has_no_negative_size(rows):
     compute, shapes, _ = CASES["matmul"]
-    hint = {"rule": "cpu_panels", "block": [rows, 48], "step": [4, 16], "vectorize": 4, "rstep": 64}
+    hint = {"rule": "cpu_panels", "block": [rows, 16], "step": [2, 16], "vectorize": 4, "rstep": 64}
     kernel = result_for(script_of(compute, *shapes(N)), hint, n=64).build()
     for n in (0, 70):
         kernel(*(np.ones(shape, F) for shape in shapes(n)), out := np.zeros((32, 48), F))

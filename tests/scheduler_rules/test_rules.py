@@ -51,7 +51,7 @@ CHANGES = [
     ("top_k", TOP_K, "vectorize", 2),
     ("top_k", TOP_K, "parallel", True),
     ("quantized", QUANTIZED, "block", [4, 32]),
-    ("quantized", QUANTIZED, "step", [4, 32]),
+    ("quantized", QUANTIZED, "step", [4, 16]),
     ("quantized", QUANTIZED, "parallel", True),
     ("quantized", QUANTIZED, "inline_exp", True),
     ("quantized", QUANTIZED, "weight_transform", 1),
