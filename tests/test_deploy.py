@@ -288,6 +288,7 @@ def gke(tmp_path):
     return folder, {variable: os.pathsep.join(f"{root}{entry}" for entry in path.split(":"))}
 
 
+@pytest.mark.thorough
 def test_a_gpu_worker_finds_the_driver_where_gke_mounts_it(gke, pods, postgresql_url, redis_url, tmp_path):
     (spec,) = pods["worker-gpu"]["spec"]["containers"]
     env = gke[1] | {variable["name"]: variable.get("value") for variable in spec["env"]}

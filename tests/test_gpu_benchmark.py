@@ -112,6 +112,7 @@ def run_unpacked(bundle, folder, *arguments, **variables):
         return run.main(folder / "copy", time.monotonic())
 
 
+@pytest.mark.thorough
 def test_a_bundle_rehearses_without_tvm_and_a_bad_kernel_spoils_no_other(bundle, tmp_path):
     command = [bare_python(tmp_path / "env"), bundle, "--rehearse", "--kernel-seconds=3", "--lanes=2"]
     variables = {"PATH": os.environ["PATH"]}
@@ -139,6 +140,7 @@ def test_a_bundle_rehearses_without_tvm_and_a_bad_kernel_spoils_no_other(bundle,
     assert not figures and "µs" not in done.stdout
 
 
+@pytest.mark.thorough
 def test_a_run_keeps_its_deadline_through_a_hang_and_writes_what_it_has(bundle, tmp_path):
     folder, output = bundle.parent / "unpacked", tmp_path / "results.json"
     manifest = Manifest.read(folder)

@@ -18,7 +18,7 @@ SLOW = ("decode", "prefill", "tree")
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.thorough] * name.startswith(SLOW)) for name in NAMES]
 )
-@pytest.mark.every(5)
+@pytest.mark.every(5, rest=3)
 def test_the_first_hint_matches_the_stock_build(name):
     call = calls(SMALL)[name]()
     compare(call, result_for(call.func.script(), **call.shape).build(), stock_build(call), SMALL.dtype)

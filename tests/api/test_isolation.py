@@ -157,6 +157,7 @@ def revealed(ask, team, secrets, methods=None):
     return found
 
 
+@pytest.mark.every(2)
 def test_an_admin_of_one_project_learns_nothing_of_another_and_changes_nothing_of_it(team):
     secrets = ["hush", "7717", team.private, *team.ids]
     insider, outsider = team.user("insider", "admin", "hush"), team.user("same name", "admin", "open")
@@ -195,6 +196,7 @@ def test_lists_pages_and_metrics_hold_only_a_projects_own_shapes(team):
     assert "tunery_jobs{" in team.user("root", "admin")("GET", "/metrics").text
 
 
+@pytest.mark.every(2)
 def test_a_deleted_workload_is_in_no_reply_and_no_dump(team):
     root = team.user("root", "admin")
     root("POST", f"/v1/results/{team.results[0]}/withdraw", json={"reason": "slow"}).raise_for_status()

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import httpx
+import pytest
 
 from tests.support import commands
 from tests.support.samples import ROOT
@@ -17,6 +18,7 @@ CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,re
 TOKEN = "0123456789abcdef" * 2
 
 
+@pytest.mark.thorough
 def test_every_reply_is_as_documented(request, home, tmp_path):
     with commands.server(TUNERY_HOME=str(home), TUNERY_ADMIN_TOKEN=TOKEN) as url:
         command = [
@@ -53,6 +55,7 @@ assert get_result.sync("nothing", client=client).detail == "there is no result n
 """
 
 
+@pytest.mark.thorough
 def test_a_whole_client_is_generated_without_a_warning_and_works(home, tmp_path):
     programs = ROOT / ".venv/generator/bin"
     with commands.server(TUNERY_HOME=str(home), TUNERY_ADMIN_TOKEN=TOKEN) as url:

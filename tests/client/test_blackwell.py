@@ -22,6 +22,7 @@ def client(tmp_path_factory):
     ("gpu", "arch", "name", "instruction"),
     [("b200", "sm_100", "matmul_f16_nt", "HMMA"), ("rtx5090", "sm_120", "matmul_int8", "IMMA")],
 )
+@pytest.mark.thorough
 def test_the_first_pick_for_a_large_product_is_right_for_a_small_one(client, gpu, arch, name, instruction):
     hint = top_hint((ROOT / f"benchmarks/workloads/{name}.py").read_text(), catalogue_device(gpu))
     assert hint["rule"] == "cuda_mma"

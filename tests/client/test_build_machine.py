@@ -54,6 +54,7 @@ def build_machine(home, loaded, monkeypatch):
     monkeypatch.setattr("tunery_backends.cuda.has_gpu", lambda: False)
 
 
+@pytest.mark.thorough
 def test_a_gpus_name_means_its_stored_results(card, tmp_path):
     best = card[1]
     assert (best["verified_on"], best["target"]["arch"]) == ("device", "sm_90a")

@@ -245,6 +245,7 @@ def test_a_library_checks_for_callers_in_any_language(tmp_path):
         main(fenced(np.ones(64, F)), fenced(np.zeros(16, F)), 24)
 
 
+@pytest.mark.thorough
 def test_weights_that_were_packed_for_one_result_are_refused_by_another():
     text = sample("conv2d_f16")
     packing = {hint["rstep"]: hint for hint in hints_for(text, A100) if hint.get("weight_transform")}
@@ -288,6 +289,7 @@ print(int(x[0]))
 
 
 @on_a_cpu
+@pytest.mark.thorough
 def test_a_parallel_kernel_runs_in_a_forked_child(way, tmp_path):
     """Its second fork seems too slow for the child to take a new pool."""
     done = subprocess.run(
@@ -308,6 +310,7 @@ for index in (15, 16):
 
 
 @pytest.mark.parametrize("card", ["stand-in", "real"])
+@pytest.mark.thorough
 def test_an_index_out_of_bounds_stops_a_gpus_kernel(card, tmp_path):
     """In a process of its own, which loses its context."""
     machine = standin.environment(tmp_path) if card == "stand-in" else card_or_skip() and {}

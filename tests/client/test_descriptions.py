@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from tvm import relax
 from tvm.relax import op
 
@@ -20,6 +21,7 @@ TINY = WORKLOADS / "edge/gemv_tiny.py"
 OTHER = CPU.model_copy(update={"target": CPU.target | {"mcpu": "another"}, "l2_bytes": 1})
 
 
+@pytest.mark.thorough
 def test_the_embedded_worker_describes_this_machine_and_its_results_outlast_that(tmp_path, monkeypatch):
     backend, model = default_backend(), relax_module(op.abs, x=[24])
     backend.load(LoadRequest(entries=[DeviceEntry(kind="device", device=OTHER)]))

@@ -49,7 +49,7 @@ def client(tmp_path_factory):
         return tunery.Client()
 
 
-@pytest.mark.every(6)
+@pytest.mark.every(6, rest=2)
 def test_it_tunes_and_its_kernel_matches_numpy(client, gpu, name, request):
     func = tvm.script.from_source(sample(name))
     options = {"emulate": True, "shape": {symbol.name: 16 for symbol in symbols(func)}}
@@ -74,6 +74,7 @@ def test_an_emulated_kernel_takes_tvm_arrays_and_checks_them(client):
         kernel(np.tile(arguments[0], 2), *arguments[1:])
 
 
+@pytest.mark.thorough
 def test_a_real_size_is_checked_on_a_sample_and_can_be_saved(client, tmp_path):
     result = client.tune(sample("sum_rows").replace("64", "65536"), "h100", emulate=True, trials=1)
     assert (result.verified_on, result.latency_ms, result.why_unchecked) == ("emulator", None, None)

@@ -143,6 +143,7 @@ def test_a_kernel_that_is_wrong_on_them_alone_loses(tmp_path):
     assert "77" not in jobs.get(db, job).error.partition("such as")[2]
 
 
+@pytest.mark.thorough
 def test_on_a_server_the_result_is_its_senders_alone(postgresql_url, tmp_path):
     team = {"TUNERY_DATABASE_URL": postgresql_url, "TVM_NUM_THREADS": "1"}
     made = (commands.run("token", "create", name, "--role", "submit", **team) for name in ("one", "two"))

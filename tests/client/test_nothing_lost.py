@@ -43,6 +43,7 @@ def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+@pytest.mark.thorough
 def test_a_save_that_is_killed_at_any_step_leaves_the_old_kernel_or_the_new(versions, tmp_path):
     old, new = versions
     old.save(tmp_path / "old"), new.save(tmp_path / "new")
@@ -118,6 +119,7 @@ def test_files_that_belong_together_are_never_mixed_and_leftovers_go(tmp_path, m
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"workloads": "new"}
 
 
+@pytest.mark.thorough
 def test_a_command_that_only_reads_makes_no_database_and_replaces_no_backup(home, tmp_path):
     backup = Path(shutil.copy(DUMP, tmp_path))
     reading = [

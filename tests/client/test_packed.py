@@ -58,6 +58,7 @@ def assert_both_builds_are_right(result):
     return arguments
 
 
+@pytest.mark.thorough
 def test_only_a_job_that_asks_for_packing_tries_it_or_is_answered_with_it(tune, searches):
     (plain, plain_trials, _), (packed, _, packed_best), (again, _, plain_best) = searches
     assert "planted" not in {trial.rule for trial in plain_trials} and plain.best.packing is None

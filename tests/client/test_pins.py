@@ -234,6 +234,7 @@ def test_without_a_c_compiler_gpu_code_is_still_made(monkeypatch, caplog):
     assert "may differ between builds: there is no C compiler" in caplog.text
 
 
+@pytest.mark.thorough
 def test_a_build_has_the_bytes_that_saving_has_and_makes_no_database(results, tmp_path, home):
     packable = (WORKLOADS / "check/gemv_int4.py").read_text()
     packable = packable.replace("T.func_attr({", 'T.func_attr({"layout_free_buffers": [1], ')

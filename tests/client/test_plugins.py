@@ -41,6 +41,7 @@ def job(script, **options):
     return follow(backend, backend.submit(JobRequest(script=script, **({"trials": 2} | options))))
 
 
+@pytest.mark.thorough
 def test_a_plugin_wins_a_job_and_reopens_only_the_searches_that_it_applies_to(team, installed):
     with commands.worker(**team):
         before, other = job(SCAN), job(sample("add_relu"))

@@ -19,6 +19,7 @@ def pooled_url(postgresql_url):
         yield url
 
 
+@pytest.mark.thorough
 def test_a_pooler_serves_a_whole_job(pooled_url, redis_url):
     team = {"TUNERY_DATABASE_URL": pooled_url, "TUNERY_REDIS_URL": redis_url}
     path = WORKLOADS / "check/sum_rows.py"

@@ -144,6 +144,7 @@ def test_a_model_in_the_wrong_place_is_told_where_to_go():
         tunery.apply_best(tvm.IRModule())
 
 
+@pytest.mark.thorough
 def test_asking_a_server_imports_no_tvm(tmp_path):
     program = (
         "import sys, pathlib, tunery\n"

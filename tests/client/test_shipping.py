@@ -62,6 +62,7 @@ def names_in(folder):
     return sorted(file.name for file in folder.iterdir())
 
 
+@pytest.mark.thorough
 def test_each_function_is_tuned_and_its_library_runs_without_tunery(tmp_path):
     done = command("tune", DUMP, *SIZES, "--trials", 1, "--json", "--output", tmp_path / "out")
     jobs = list(map(json.loads, done.stdout.splitlines()))

@@ -84,6 +84,7 @@ def test_calls_on_two_streams_never_share_a_workspace(libraries, tmp_path):
     assert first == third != second and len(first) == 1
 
 
+@pytest.mark.thorough
 def test_a_size_or_an_index_out_of_bounds(libraries, tmp_path):
     call, _ = saved(tmp_path / "head", HEAD, "a100", bool, n=8)
     (refused,) = recording_cuda.record(libraries, [call | {"arguments": [*call["arguments"][:2], 17]}])

@@ -36,7 +36,7 @@ CASES = {
 
 @pytest.mark.parametrize("device", [CPU, H100], ids=["cpu", "h100"])
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.every(3)
+@pytest.mark.every(3, rest=2)
 def test_every_rule_gives_numpys_answer_at_size_zero(name, device, tmp_path):
     compute, shapes, oracle = CASES[name]
     text, rng = script_of(compute, *shapes(N)), np.random.default_rng(0)

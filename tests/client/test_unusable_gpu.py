@@ -46,6 +46,7 @@ def test_an_old_driver_is_an_error(old_driver, command):
     assert done.returncode == 2 and CAUSE in " ".join(done.stderr.split())
 
 
+@pytest.mark.thorough
 def test_a_server_with_an_old_driver_says_so_and_serves_only_those_who_ask_for_the_cpu(old_driver):
     ready = rf"(?s){CAUSE}.*listening on (\S+)"
     with commands.daemon("serve", "--port", "0", ready=ready, **old_driver) as url:

@@ -17,7 +17,7 @@ def client(tmp_path_factory):
 
 
 @pytest.mark.parametrize("path", paths("check", "edge"), ids=lambda path: path.stem)
-@pytest.mark.every(12)
+@pytest.mark.every(12, rest=3)
 def test_it_tunes_and_its_kernel_matches_numpy(client, path):
     func = tvm.script.from_source(path.read_text())
     result = client.tune(path, target="cpu", trials=3, shape={symbol.name: 16 for symbol in symbols(func)})

@@ -38,7 +38,7 @@ def test_different_functions_have_different_keys():
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-@pytest.mark.every(9)
+@pytest.mark.every(9, rest=2)
 def test_the_key_survives_other_spellings(name):
     script = sample(name)
     canonical = read(prepare(script), {"m": 16}, spare_names=True)[0].script

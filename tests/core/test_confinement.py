@@ -258,6 +258,7 @@ def without_landlock(*arguments, **settings):
     return subprocess.Popen(program, env=os.environ | NO_GPU | settings, stderr=subprocess.PIPE, text=True)
 
 
+@pytest.mark.thorough
 def test_without_landlock_no_one_elses_code_runs_unless_that_is_asked_for():
     for refused in (without_landlock("worker"), without_landlock("serve", TUNERY_ADMIN_TOKEN="a" * 32)):
         said = refused.communicate(timeout=60)[1]
@@ -268,6 +269,7 @@ def test_without_landlock_no_one_elses_code_runs_unless_that_is_asked_for():
     assert waits
 
 
+@pytest.mark.thorough
 def test_without_landlock_ones_own_scripts_are_tuned_until_a_server_gets_a_token():
     own = without_landlock("tune", ROOT / "tests/workloads/edge/gemv_tiny.py", "--trials", 1)
     assert "Landlock" in own.communicate(timeout=200)[1] and own.returncode == 0

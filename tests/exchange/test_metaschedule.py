@@ -86,6 +86,7 @@ def column_by_column(sch):
     sch.reorder(*reversed(sch.get_loops("top")))
 
 
+@pytest.mark.thorough
 def test_stock_tvm_applies_an_export_to_a_function_and_to_a_relax_model(laptop, tmp_path):
     imported = answers(laptop, "import", REAL, "--top", 1)
     assert [[record["status"] for record in one["records"]] for one in imported] == [["ok"]] * 2

@@ -169,7 +169,7 @@ def test_among_other_work_it_is_one_group_and_alone_it_can_still_run_unfused():
         planning.estimate(analysis_of(HALF.script), A100, ON_GPUS[2])
 
 
-@pytest.mark.every(8)
+@pytest.mark.every(8, rest=3)
 @pytest.mark.parametrize("width", [32, 64, 80, 96, 128, 256])
 @pytest.mark.parametrize("device", [A100, H100], ids=["a100", "h100"])
 @pytest.mark.parametrize("phase", ["prefill", "decode"])

@@ -174,7 +174,7 @@ def test_tiles_lead_for_a_matrix_product(m, n, k, transposed):
 
 
 @pytest.mark.parametrize("path", BENCHMARKS, ids=lambda path: path.stem)
-@pytest.mark.every(7)
+@pytest.mark.every(7, rest=2)
 def test_the_top_pick_compiles_without_spills(path):
     script = path.read_text()
     shape = {"m": 512} if "TypeVar" in script else {}

@@ -51,7 +51,7 @@ def specialised(analysis, device):
     return next(hint for hint in hints if not hint["rule"].endswith("general"))
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(3, rest=2)
 @pytest.mark.parametrize("name", FLAT)
 @pytest.mark.parametrize("device", [CPU, A100], ids=["cpu", "a100"])
 def test_a_flattened_function_gets_a_specialised_rule_and_keeps_its_result(name, device):

@@ -41,6 +41,7 @@ def check_on_both(script, oracle):
         assert_close(arguments[-1], expected)
 
 
+@pytest.mark.thorough
 def test_a_chain_of_gates_is_one_group_and_grows_by_no_copy():
     script = script_of(lambda a, b: gated(topi.matmul(a, b), 10), (48, 8), (8, 40))
     analysis = analysis_of(script)

@@ -89,7 +89,7 @@ for i, k in T.grid{shape}:
     ],
 )
 @pytest.mark.seeds(one_in=60)
-@pytest.mark.every(7)
+@pytest.mark.every(7, rest=3)
 def test_an_extreme_is_numpys_wherever_the_nan_lies(name, axis, dtype, device, seed):
     x = np.random.default_rng(seed).integers(-3, 4, (70, 67)).astype(dtype)
     x[np.arange(67), np.arange(67)] = x[:9, 66] = x[68, 3] = np.nan
@@ -145,7 +145,7 @@ for j, i in T.grid(2, 16):
 )
 @pytest.mark.parametrize("special", [np.nan, np.inf])
 @pytest.mark.seeds(one_in=60)
-@pytest.mark.every(7)
+@pytest.mark.every(7, rest=3)
 def test_a_nan_or_an_infinity_reaches_just_the_outputs_that_depend_on_it(special, name, device, seed):
     arguments = arguments_for(analysis_of(sample(name)).func, seed=seed)
     largest = max(arguments[:-1], key=np.size)

@@ -145,7 +145,7 @@ def test_a_specialised_rule_leads_and_every_other_says_why_not(path, isa):
 @pytest.mark.parametrize(
     ("name", "hint", "field", "value"), CHANGES, ids=[f"{c[1]['rule']}-{c[2]}" for c in CHANGES]
 )
-@pytest.mark.every(3)
+@pytest.mark.every(3, rest=2)
 def test_each_field_changes_the_code_and_keeps_the_result(name, hint, field, value):
     made = {"convolution": squashed_convolution, "quantized": squashed_bytes}
     made |= {

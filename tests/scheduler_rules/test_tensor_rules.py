@@ -49,7 +49,7 @@ def checked(script, oracle, device, hint, **shape):
 
 @pytest.mark.parametrize("device", [A100, H100], ids=lambda device: device.name)
 @pytest.mark.parametrize("name", PRODUCTS)
-@pytest.mark.every(11)
+@pytest.mark.every(11, rest=3)
 def test_the_top_pick_of_a_large_product_uses_tensor_cores_and_spills_nothing(name, device, tmp_path):
     """Where that is a `wgmma` kernel, so does the first that a search falls back on."""
     script, shape = bench(name), {"m": 256} if "dynamic" in name else {}
@@ -65,7 +65,7 @@ def test_the_top_pick_of_a_large_product_uses_tensor_cores_and_spills_nothing(na
 
 @pytest.mark.parametrize("device", [T4, H100], ids=lambda device: device.name)
 @pytest.mark.parametrize("name", [*PRODUCTS, "matmul_int8_ragged"])
-@pytest.mark.every(9)
+@pytest.mark.every(9, rest=3)
 def test_both_rules_match_numpy_on_the_samples(name, device):
     script, shape = sample(name), {"m": 37} if "dynamic" in name else {}
     plan = planning.plan(analysis_of(script, **shape), device)
@@ -182,7 +182,7 @@ def test_every_field_has_a_change():
     ("rule", "field"),
     [("cuda_wmma", field) for field in CHANGES] + [("cuda_mma", field) for field in MMA_CHANGES],
 )
-@pytest.mark.every(3)
+@pytest.mark.every(3, rest=2)
 def test_a_field_changes_the_code_and_keeps_the_result(rule, field):
     base, values = {"rule": rule, **BASE}, (MMA_CHANGES if rule == "cuda_mma" else CHANGES)[field]
     hints = [base, *(base | {field: value} for value in values)]

@@ -78,7 +78,7 @@ def computed(back_end, formulas, inputs, dtypes):
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.every(4)
+@pytest.mark.every(4, rest=2)
 def test_every_function_is_true_over_its_whole_range(dtype, back_end):
     rng, limits = np.random.default_rng(0), ml_dtypes.finfo(numpy_dtype(dtype))
     inputs = {"x": all_over(dtype, COUNT, rng), "y": rng.permutation(all_over(dtype, COUNT, rng))}
@@ -101,7 +101,7 @@ def test_every_function_is_true_over_its_whole_range(dtype, back_end):
 
 @pytest.mark.parametrize("back_end", [name for name in BACK_ENDS if name != "inlined"])
 @pytest.mark.parametrize("source", DTYPES)
-@pytest.mark.every(8)
+@pytest.mark.every(8, rest=3)
 def test_every_cast_rounds_once_whether_it_is_stored_or_used(source, back_end):
     x = all_over(source, COUNT, np.random.default_rng(0))
     formulas = ["x"] * len(DTYPES) + [f'T.Cast("{dtype}", x)' for dtype in FLOATS]

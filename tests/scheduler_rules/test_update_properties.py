@@ -55,6 +55,6 @@ def test_on_the_cpu(kind, seed):
 
 @pytest.mark.seeds(one_in=8)
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
-@pytest.mark.every(13)
+@pytest.mark.every(13, rest=2)
 def test_in_the_emulator(kind, seed):
     check_in_the_emulator(random_case(kind, seed))

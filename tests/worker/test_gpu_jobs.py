@@ -24,6 +24,7 @@ def assert_lost(trials, expected):
         assert lost.status == status and cause in lost.message and "\n" not in lost.message, lost
 
 
+@pytest.mark.thorough
 def test_emulated_candidates_lose_with_their_cause_and_the_job_succeeds(emulate):
     expected = {
         "wrong_value": ("wrong_result", "on random inputs, p1[0] is"),

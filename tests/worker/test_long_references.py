@@ -57,7 +57,7 @@ def test_long_rows_stay_as_they_are():
     assert with_full_lanes(analysis) is analysis
 
 
-@pytest.mark.every(8)
+@pytest.mark.every(8, rest=2)
 @pytest.mark.parametrize("name", [path.stem for path in paths("check", "edge")])
 def test_each_sample_expects_the_same(name, monkeypatch):
     analysis = analysis_of(sample(name), **{symbol.name: 37 for symbol in symbols(parse(sample(name)))})

@@ -92,6 +92,7 @@ def test_a_worker_claims_to_emulate_only_if_its_child_can(db, fenced_compiler, m
         assert [one.emulates for one in listed(db)] == [bool(unconfined)]
 
 
+@pytest.mark.thorough
 def test_the_embedded_default_tries_the_emulator_only_for_an_emulated_job(fenced_compiler):
     refused = commands.run("tune", TINY, "--target", "t4", "--emulate")
     assert refused.returncode == 2 and "a test kernel failed in the emulator" in refused.stderr

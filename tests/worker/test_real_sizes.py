@@ -191,7 +191,7 @@ def test_stores_that_follow_computed_values_cannot_be_sampled():
         by_hand(DOUBLED, PAIR, body)
 
 
-@pytest.mark.every(12, rest=3)
+@pytest.mark.every(24, rest=5)
 @pytest.mark.parametrize("gpu", ["a100", "h100"])
 @pytest.mark.parametrize("name", [path.stem for path in paths("check", "edge")])
 def test_no_rules_kernel_is_blamed_by_a_sample(name, gpu, request, monkeypatch):

@@ -46,7 +46,7 @@ def assert_alike(found, whole, slack=1e-3):
             np.testing.assert_allclose(own.bound, whole[position].bound, rtol=slack)
 
 
-@pytest.mark.every(4)
+@pytest.mark.every(4, rest=3)
 @pytest.mark.parametrize("name", NAMES)
 def test_slices_give_the_whole(name):
     analysis = analysed(name)

@@ -1,9 +1,12 @@
+import pytest
+
 from tests.support import planted_wgmma
 from tests.support.samples import CPU
 from tests.support.tuner import tuner
 from tunery_core.gpus import card_device, catalogue, emulated_device
 
 
+@pytest.mark.thorough
 def test_a_wgmma_kernel_that_fails_costs_a_trial_and_not_the_job(tmp_path):
     # For so small a card this is a large product, and wgmma is the policy's favourite.
     small = catalogue()["h100"].model_copy(

@@ -151,7 +151,7 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.every(6)
+@pytest.mark.every(6, rest=2)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_pytorchs_attention_is_one_kernel(name):
     limits, attend, options = PROGRAMS[name]

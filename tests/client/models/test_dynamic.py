@@ -230,6 +230,7 @@ def test_an_encoder_is_checked_at_several_lengths_and_keeps_its_attention(tmp_pa
     assert not model.tally.problems
 
 
+@pytest.mark.thorough
 def test_best_looks_a_model_up_and_never_tunes(tmp_path):
     g, out = OnnxGraph(x=("float32", ["batch", "tokens", 21])), tmp_path / "out"
     path = g.save(tmp_path / "m.onnx", g("Softsign", "x"))

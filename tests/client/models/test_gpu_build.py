@@ -47,6 +47,7 @@ def arithmetic(code):
     return sorted(re.findall(r"\b(?:MUFU|F(?:ADD|MUL|FMA|SETP|CHK))[.\w]*", sass(code)))
 
 
+@pytest.mark.thorough
 def test_the_documented_build_has_the_verified_instructions_and_another_modules_is_as_before(
     tmp_path, monkeypatch
 ):

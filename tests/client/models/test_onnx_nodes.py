@@ -33,7 +33,7 @@ def is_named(test, cause):
     )
 
 
-@pytest.mark.every(12, rest=3)
+@pytest.mark.every(24, rest=5)
 @pytest.mark.parametrize("share", range(SHARES))
 def test_each_is_right_or_refused_by_name(tests, share, tmp_path):
     def is_fine(test, outcome, cause):

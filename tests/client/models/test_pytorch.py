@@ -127,7 +127,7 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.every(6)
+@pytest.mark.every(6, rest=2)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_gives_what_pytorch_does(name):
     torch.manual_seed(0)

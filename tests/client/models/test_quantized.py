@@ -64,7 +64,7 @@ def agrees(path, products=1):
     return kernels
 
 
-@pytest.mark.every(15)
+@pytest.mark.every(15, rest=2)
 @pytest.mark.parametrize("level", [0, 4])
 @pytest.mark.parametrize("zero", [None, "packed", "float"])
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_a_zero_point_for_each_row(tmp_path):
     assert_array_equal(sums, (x - zero[:, None]) @ w)
 
 
-@pytest.mark.every(12)
+@pytest.mark.every(12, rest=2)
 @pytest.mark.parametrize(
     ("image", "filters", "window"),
     [
@@ -207,7 +207,7 @@ def weights_as(g, kind, transposed=False):
     return g("DequantizeLinear", codes(g, dtype, *(64, 24)[::order]), *given, **attributes)
 
 
-@pytest.mark.every(15)
+@pytest.mark.every(15, rest=2)
 @pytest.mark.parametrize("kind", ["columns", "rows", "int4", "uint4", "uint8"])
 @pytest.mark.parametrize("spelling", ["matmul", "transpose", "gemm"])
 @pytest.mark.parametrize("paired", [False, True])

@@ -61,6 +61,7 @@ def test_built_for_plain_llvm_its_kernels_keep_their_target():
     assert cpus(tvm.target.Target({"kind": "llvm", "mcpu": "generic"})) == {"generic"}
 
 
+@pytest.mark.thorough
 def test_trials_go_where_the_time_goes_and_a_second_run_makes_none(monkeypatch):
     mod = relax_module(
         lambda x, w, y: relax.Tuple([op.matmul(x, w), op.abs(y)]), x=[64, 256], w=[256, 256], y=[24]

@@ -11,6 +11,7 @@ from tunery.pytorch.kernels import backend_for_pytorch
 from tunery_core.upkeep import WithdrawRequest
 
 
+@pytest.mark.thorough
 def test_a_pinned_compile_is_answered_by_its_lock_alone(compiled, reports, tmp_path, monkeypatch):
     model, x = nn.Sequential(nn.Linear(12, 20), nn.Tanh()), torch.randn(6, 12)
 

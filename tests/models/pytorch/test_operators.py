@@ -140,7 +140,7 @@ CASES = {
 }
 
 
-@pytest.mark.every(5)
+@pytest.mark.every(5, rest=3)
 @pytest.mark.filterwarnings("ignore:index_reduce")
 @pytest.mark.parametrize("name", CASES)
 def test_an_operator_gives_what_pytorch_gives(name):
