@@ -171,6 +171,7 @@ def test_the_stand_in_driver_never_gives_a_results_file_with_timings(bundle, tmp
     assert not (tmp_path / "results.json").exists()
 
 
+@pytest.mark.thorough
 def test_each_ablation_turns_one_thing_off_in_the_best_mma_hint_that_allows_it(tmp_path):
     analysis = analyze(parse((pack.ROOT / "benchmarks/workloads/matmul_f16_nt.py").read_text()), ())
     ours = Candidates(analysis, catalogue_device("h100"), lambda module: Stored.save(tmp_path, module, []))

@@ -65,6 +65,7 @@ def test_the_rest_is_what_the_quick_run_leaves_out_on_any_number_of_workers(run)
     ]
 
 
+@pytest.mark.thorough
 def test_other_seeds_take_the_other_cases(run):
     taken = {name for seed in range(6) for name in passed(run(SUITE, "--seed", str(seed)))}
     assert taken >= {f"{name}[{n}]" for name in ("sweep", "property") for n in range(6)}

@@ -90,6 +90,7 @@ def test_what_cannot_be_sampled_is_a_plan_with_the_reason_and_cannot_be_built(cl
         plan.build()
 
 
+@pytest.mark.thorough
 def test_a_tiny_shape_is_checked_whole_however_large_its_other_sizes_are(client):
     result = client.tune(CHUNKED_SUM, "h100", emulate=True, trials=1, shape={"b": 1, "v": 100, "c": 1})
     assert (result.verified_on, result.coverage) == ("emulator", 1)

@@ -26,6 +26,7 @@ def test_the_command_gives_the_reasons_that_explain_gives(tmp_path):
         assert any(rule in line and line.endswith(reason) for line in done.stderr.splitlines())
 
 
+@pytest.mark.thorough
 def test_python_logs_it_unless_the_caller_chose_the_rule(caplog):
     tunery.tune(RECURRENCE, "cpu", hints=[{"rule": "cpu_general"}])
     assert not caplog.messages

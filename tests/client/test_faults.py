@@ -117,6 +117,7 @@ class Team:
 
 
 @pytest.mark.timeout(1800)
+@pytest.mark.thorough
 def test_no_job_and_no_trial_is_lost(request, tmp_path):
     count, rng = request.config.getoption("fault_jobs"), random.Random(request.config.getoption("seed"))
     with contextlib.ExitStack() as stack:
@@ -186,6 +187,7 @@ def test_no_job_and_no_trial_is_lost(request, tmp_path):
         assert not [line for line in lines if "Traceback" in line["message"]]
 
 
+@pytest.mark.thorough
 def test_a_process_that_freezes_in_a_transaction_loses_its_locks(postgresql_url):
     frozen, healthy = Database(postgresql_url), Database(postgresql_url)
     job = jobs.submit(healthy, ORDER)

@@ -82,6 +82,7 @@ def test_a_plugin_wins_a_job_and_reopens_only_the_searches_that_it_applies_to(te
     np.testing.assert_allclose(y, np.tile(2 - 0.5 ** np.arange(1100), (30, 1)), rtol=1e-6)
 
 
+@pytest.mark.thorough
 def test_the_embedded_default_has_the_plugins_that_are_installed(installed):
     script = ROOT / "examples/workloads/decaying_sum.py"
     (found,) = commands.run_json(
@@ -159,6 +160,7 @@ RULE = Rule("cpu_wrong", "cpu", Hint, lambda *_: [Hint()], lambda *_: 1e-9, one_
 """
 
 
+@pytest.mark.thorough
 def test_a_rule_whose_every_kernel_is_wrong_is_named(tmp_path):
     script, path = ROOT / "examples/workloads/decaying_sum.py", package(tmp_path, "faulty:RULE", WRONG)
     done = commands.run("tune", script, "--trials", 2, PYTHONPATH=path)

@@ -43,6 +43,7 @@ def arrays():
     )
 
 
+@pytest.mark.thorough
 def test_every_form_of_a_function_is_one_workload(result):
     func = tvm.script.from_source(ADD_RELU)
     for form in (func, tvm.IRModule({"f": func}), WORKLOADS / "check/add_relu.py"):
@@ -110,6 +111,7 @@ def test_an_output_may_touch_an_input_but_not_overlap_it(result):
             kernel(a, between, memory[start:][: out.size].reshape(out.shape))
 
 
+@pytest.mark.thorough
 def test_several_sizes_build_one_kernel_for_every_size():
     results = tunery.tune(DYNAMIC, trials=1, shape={"m": [1, 64]})
     assert [result.shape for result in results] == [{"m": 1}, {"m": 64}]

@@ -60,6 +60,7 @@ def assert_runs(seen, program):
         assert not any(0 < other - places[number] < size for other in places.values())
 
 
+@pytest.mark.thorough
 def test_a_kernel_with_a_workspace_and_a_symbolic_size(libraries, tmp_path):
     script = sample("matmul_f16_dynamic")
     call, program = saved(tmp_path, script, "a100", lambda hint: hint.get("split_k", 1) > 1, m=16)
@@ -73,6 +74,7 @@ def test_a_kernel_with_a_workspace_and_a_symbolic_size(libraries, tmp_path):
     assert (tmp_path / "load_kernel.py").read_text().startswith("# EMULATED")
 
 
+@pytest.mark.thorough
 def test_calls_on_two_streams_never_share_a_workspace(libraries, tmp_path):
     script = sample("matmul_f16_dynamic")
     call, _ = saved(tmp_path, script, "a100", lambda hint: hint.get("split_k", 1) > 1, m=16)

@@ -149,6 +149,7 @@ def test_memory_grows_with_the_length():
     assert sum(bytes_of(buffer, {}) for buffer in buffers(func)[len(func.params) :]) < 1 << 20
 
 
+@pytest.mark.thorough
 def test_among_other_work_it_is_one_group_and_alone_it_can_still_run_unfused():
     alone = Case().script
     assert [group.name for group in planning.plan(analysis_of(alone), CPU).groups] == ["b0", "b2", "b5"]

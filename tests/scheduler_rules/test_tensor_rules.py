@@ -99,6 +99,7 @@ def test_a_t4_gets_only_what_it_has(name, tmp_path):
             planning.schedule(analysis_of(bench(name)), T4, hints[0] | {"rule": "cuda_mma"} | change)
 
 
+@pytest.mark.thorough
 def test_the_top_pick_is_swizzled_and_pipelined_and_free_of_conflicts(tmp_path):
     hint = top_hint(bench("matmul_f16_nt"), A100)
     assert hint["permuted_layout"] and hint["use_async"] and hint["pipeline_stage"] >= 3

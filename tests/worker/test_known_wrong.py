@@ -47,6 +47,7 @@ def notes_of(result):
         ).one()
 
 
+@pytest.mark.thorough
 def test_a_best_that_fails_in_a_final_is_withdrawn_at_every_size_and_stays_so():
     wrong, twin = tune(16), tune(40)
     for result in (wrong, twin):
@@ -67,6 +68,7 @@ def test_a_best_that_no_longer_compiles_is_set_aside():
 
 
 @pytest.mark.parametrize("wrong", [True, False])
+@pytest.mark.thorough
 def test_a_script_that_is_withdrawn_at_one_size_is_checked_at_that_size_for_another(wrong):
     first, twin = tune(16), tune(40)
     script = with_factor(first, ONLY_AT_16) if wrong else first.script
@@ -92,6 +94,7 @@ def test_a_script_that_a_trial_found_wrong_at_one_size_wins_at_no_other(monkeypa
         default_backend().prune(PruneRequest(older_than_days=0))
 
 
+@pytest.mark.thorough
 def test_no_loaded_result_stands_in_ahead_of_one_that_has_just_passed():
     stored = [tune(16, hints=HINTS, retune=True) for _ in range(3)]
     for number, result in enumerate(stored):
@@ -100,6 +103,7 @@ def test_no_loaded_result_stands_in_ahead_of_one_that_has_just_passed():
     assert tune(16, retune=True, trials=1) == best(16)
 
 
+@pytest.mark.thorough
 def test_a_loaded_result_that_claims_to_be_faster_meets_the_checks_first():
     loaded, own = tune(16), tune(16, retune=True, trials=1)
     change(loaded, script=with_factor(loaded, "T.float32(3)"), latency_ms=1e-9, contended=False, loaded=True)

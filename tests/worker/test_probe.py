@@ -45,6 +45,7 @@ def listed(db):
 
 
 @pytest.mark.parametrize("command", [["worker"], ["serve", "--port", "0"]], ids=["worker", "serve"])
+@pytest.mark.thorough
 def test_a_card_that_runs_no_kernel_never_joins(db, full_card, command):
     done = commands.run(*command, **full_card)
     assert done.returncode == 1 and "Traceback" not in done.stderr
@@ -53,6 +54,7 @@ def test_a_card_that_runs_no_kernel_never_joins(db, full_card, command):
     assert fleet.known_devices(db) == []
 
 
+@pytest.mark.thorough
 def test_the_embedded_default_names_the_cause_and_leaves_no_job(db, full_card):
     done = commands.run("tune", TINY, **full_card, TUNERY_UNCONFINED="1")
     assert done.returncode == 2 and "CUDA_ERROR_OUT_OF_MEMORY" in done.stderr
@@ -61,6 +63,7 @@ def test_the_embedded_default_names_the_cause_and_leaves_no_job(db, full_card):
     assert (job.status, job.trials_done) == ("cancelled", 0)
 
 
+@pytest.mark.thorough
 def test_a_sound_card_joins_with_its_confinement_known(db, tmp_path):
     with commands.worker(**standin.environment(tmp_path), CUDA_VISIBLE_DEVICES="0"):
         (worker,) = listed(db)

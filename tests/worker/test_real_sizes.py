@@ -175,6 +175,7 @@ for row in T.thread_binding({SIDE}, "blockIdx.x"):
 """
 
 
+@pytest.mark.thorough
 def test_a_later_launch_is_judged_on_what_the_earlier_one_wrote():
     assert 0 < by_hand(DOUBLED, PAIR, STAGED.format(skipped=-1, factor=0.5)) < 1
     with pytest.raises(WrongResult, match="expected"):

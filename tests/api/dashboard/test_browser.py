@@ -133,6 +133,7 @@ def test_an_error_points_at_its_line_and_keeps_what_was_typed(page, site):
     assert_accessible(page)
 
 
+@pytest.mark.thorough
 def test_markup_stays_text_on_every_page_and_a_formula_in_the_csv(page, site):
     sign_in(page, site.token())
     for path in site.paths:
@@ -269,6 +270,7 @@ def test_each_control_of_a_workload_keeps_what_the_others_have_chosen(page, site
     expect(page).to_have_url(re.compile("(?=.*a=1)(?=.*b=4)(?=.*code=hint)"))
 
 
+@pytest.mark.thorough
 def test_the_form_keeps_its_script_through_a_dead_server_an_upload_and_a_sign_out(page, site):
     page.expects_failures = True
     page.clock.install()

@@ -50,6 +50,7 @@ def test_only_a_products_constants_are_marked_and_only_if_no_copy_would_stay():
     assert marks(lambda x: op.nn.layer_norm(x, bias, bias, -1), x=[4, 8]) == [[]]
 
 
+@pytest.mark.thorough
 def test_a_module_keeps_only_the_packed_forms_at_every_size():
     n, weights = tirx.Var("n", "int64"), [normal(192, 192) / 14 for _ in range(2)]
     first, second = map(relax.const, weights)

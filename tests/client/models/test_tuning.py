@@ -30,6 +30,7 @@ def tuned_with_report(mod, target="cpu", client=tunery, **options):
     return client.tune_module(mod, target, report=reports.append, **options), reports[0]
 
 
+@pytest.mark.thorough
 def test_a_fusion_that_has_no_result_gives_way_to_parts_that_have():
     def both(x, w):
         return op.nn.relu(op.matmul(x, w))

@@ -38,6 +38,7 @@ def test_a_pinned_compile_is_answered_by_its_lock_alone(compiled, reports, tmp_p
     assert not (tmp_path / "home/tunery.db").exists()
 
 
+@pytest.mark.thorough
 def test_an_exported_program_is_built_from_its_lock_alone(tmp_path, monkeypatch):
     model, x, reports = torch.nn.Linear(24, 40).eval(), torch.randn(8, 24), []
     program = torch.export.export(model, (x,))
