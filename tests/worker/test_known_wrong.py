@@ -22,6 +22,15 @@ def best(n):
     return tunery.best(SCALE, "cpu", shape={"n": n})
 
 
+def best_and_others(count):
+    """So many results of one shape. They are about as fast, so any of them may be the best."""
+    stored = [tune(16, hints=[HINTS[0] | {"step": 2**power}], retune=True) for power in range(count)]
+    standing = best(16)
+    others = [result for result in stored if result.id != standing.id]
+    assert len({result.id for result in others}) == count - 1
+    return standing, *others
+
+
 def change(result, **columns):
     """As if an earlier release, or another machine, had stored it so."""
     with default_backend().db.write() as connection:
@@ -96,16 +105,15 @@ def test_a_script_that_a_trial_found_wrong_at_one_size_wins_at_no_other(monkeypa
 
 @pytest.mark.thorough
 def test_no_loaded_result_stands_in_ahead_of_one_that_has_just_passed():
-    stored = [tune(16, hints=HINTS, retune=True) for _ in range(3)]
-    for number, result in enumerate(stored):
+    for number, result in enumerate(best_and_others(3)):
         wrong = with_factor(result, f"T.float32({3 + number})")
-        change(result, script=wrong, latency_ms=1e-9, loaded=result.id != best(16).id)
+        change(result, script=wrong, latency_ms=1e-9, loaded=number > 0)
     assert tune(16, retune=True, trials=1) == best(16)
 
 
 @pytest.mark.thorough
 def test_a_loaded_result_that_claims_to_be_faster_meets_the_checks_first():
-    loaded, own = tune(16), tune(16, retune=True, trials=1)
+    own, loaded = best_and_others(2)
     change(loaded, script=with_factor(loaded, "T.float32(3)"), latency_ms=1e-9, contended=False, loaded=True)
     assert best(16) == own
     assert "T.float32(3)" not in tune(16, retune=True, trials=1).script and notes_of(loaded).withdrawn
